@@ -1,0 +1,1 @@
+"""Each module with a `main(arguments)` is one benchmark of ci/bench."""

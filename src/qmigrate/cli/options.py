@@ -1,0 +1,25 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+SourceUrl = Annotated[
+    str,
+    typer.Argument(metavar="SOURCE", envvar="QMIGRATE_SOURCE_URL", help="The SQL database's URL."),
+]
+TargetUrl = Annotated[
+    str,
+    typer.Argument(metavar="TARGET", envvar="QMIGRATE_TARGET_URL", help="The MongoDB URL."),
+]
+MongoUrl = Annotated[
+    str, typer.Argument(metavar="URL", envvar="QMIGRATE_TARGET_URL", help="The MongoDB URL.")
+]
+PlanFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--plan", metavar="FILE", help="Default: ./qmigrate.toml, else the plan in the target."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -1,0 +1,1 @@
+"""Pure conversion of rows into documents, and back."""

@@ -1,0 +1,1 @@
+"""The plan as frozen data, and its TOML file. Knows no database."""

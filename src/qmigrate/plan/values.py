@@ -1,0 +1,42 @@
+"""MongoDB values inside a plan. TOML has no null, so they are written as Extended JSON text."""
+
+from typing import Any, Self
+
+import msgspec
+from bson import json_util
+from bson.binary import UuidRepresentation
+
+_OPTIONS = json_util.RELAXED_JSON_OPTIONS.with_options(
+    tz_aware=True, uuid_representation=UuidRepresentation.UNSPECIFIED
+)
+
+
+class Model(
+    msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
+):
+    """The base of every part of a plan."""
+
+
+class Bson:
+    """A filter, an aggregation expression or a constant. Treat `value` as read-only."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(json_util.loads(text, json_options=_OPTIONS))
+
+    def __str__(self) -> str:
+        return json_util.dumps(self.value, json_options=_OPTIONS, ensure_ascii=False)
+
+    def __repr__(self) -> str:
+        return f"Bson({self})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bson) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))

@@ -1,0 +1,1 @@
+"""What an application imports. Needs only the plan and PyMongo."""

@@ -1,0 +1,1 @@
+"""Throw-away real servers, for the demo, tests and benchmarks."""

@@ -1,0 +1,1 @@
+"""Moving rows and ownership: copy, compare, follow, cutover and rollback."""

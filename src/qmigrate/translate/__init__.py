@@ -1,0 +1,1 @@
+"""Pure translation of a catalog into a plan and its findings."""
