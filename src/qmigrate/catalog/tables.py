@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from qmigrate.catalog.rules import Check, ForeignKey, SqlIndex
+
 Kind = Literal[
     "bool", "int16", "int32", "int64", "float32", "float64", "numeric", "money",
     "text",  # also varchar, char, name, citext and enums
@@ -35,6 +37,10 @@ class SqlColumn:
     generated: str | None = None  # SQL
     sequence: str | None = None  # a serial's or identity's, as named in Catalog.sequences
     collation: str | None = None  # when it is not the database's
+    bytewise_equal: bool = True  # False when the collation calls different strings equal
+    bytewise_order: bool = True  # False when text does not sort by code point, as MongoDB's does
+    identity_always: bool = False  # SQL refuses a value from the caller
+    on_update: str | None = None  # SQL, assigned whenever the row changes
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,15 @@ class Table:
     columns: tuple[SqlColumn, ...]
     leaves: tuple[Leaf, ...]
     key: tuple[str, ...] = ()
-    key_per_partition: bool = False  # every leaf has this primary key, but the root has none
+    key_per_partition: bool = (
+        False  # every leaf has this primary key, and it may repeat between leaves
+    )
+    key_deferrable: bool = False
+    partitioned: bool = False
+    inherits: tuple[str, ...] = ()  # the parents' labels
+    indexes: tuple[SqlIndex, ...] = ()
+    foreign_keys: tuple[ForeignKey, ...] = ()
+    checks: tuple[Check, ...] = ()
 
     @property
     def label(self) -> str:
