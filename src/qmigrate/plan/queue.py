@@ -88,11 +88,22 @@ class Timeout(Model, frozen=True, kw_only=True):
 
 
 class Group(Model, frozen=True, kw_only=True):
-    """Jobs with equal `fields` have one owner at a time. A NULL among them means no group."""
+    """Jobs with equal `fields` have one owner at a time."""
 
     fields: Annotated[tuple[str, ...], Meta(min_length=1)]
     limit: Count = 1  # owners at a time
     strict: bool = False  # an earlier job holds the rest back even if not due, or on another route
+    null_is_key: bool = False  # by default a job with a NULL among its fields is in no group
+    when: Bson | None = None  # an aggregation expression: other jobs are in no group
+
+
+class Paused(Model, frozen=True, kw_only=True):
+    """A job waits while its `field` equals the `key` of a document that matches `where`."""
+
+    field: str
+    collection: str
+    key: str = "_id"
+    where: Bson
 
 
 class Queue(Model, frozen=True, kw_only=True):
@@ -103,6 +114,7 @@ class Queue(Model, frozen=True, kw_only=True):
     due: str | Due | None = None
     route: tuple[str, ...] = ()  # fields by which a worker may choose its jobs
     group: Group | None = None
+    paused: Paused | None = None
     attempts: Attempts | None = None  # without it `fail` is final, and an expired lease never is
     backoff: Backoff = Backoff()
     lease_seconds: Annotated[float, Meta(ge=0.1, le=_CENTURY)] = 60
@@ -128,3 +140,20 @@ class Queue(Model, frozen=True, kw_only=True):
     def states(self) -> dict[str, State]:
         names = ("ready", "running", "done", "retry", "failed", "cancelled")
         return {name: state for name in names if (state := getattr(self, name)) is not None}
+
+
+def tested_fields(condition: Any) -> set[str]:
+    """The top-level fields that a filter reads."""
+    if isinstance(condition, list):
+        return set().union(*map(tested_fields, condition))
+    if isinstance(condition, str):  # inside $expr
+        is_path = condition.startswith("$") and not condition.startswith("$$")
+        return {condition[1:].partition(".")[0]} if is_path else set()
+    if not isinstance(condition, dict):
+        return set()
+    return set().union(
+        *(
+            tested_fields(test) if name.startswith("$") else {name.partition(".")[0]}
+            for name, test in condition.items()
+        )
+    )
