@@ -120,6 +120,7 @@ class Queue(Model, frozen=True, kw_only=True):
     lease_seconds: Annotated[float, Meta(ge=0.1, le=_CENTURY)] = 60
     timeout: Timeout | None = None
     epoch: Literal["seconds", "milliseconds"] = "seconds"  # the unit of numeric times
+    assumed: tuple[str, ...] = ()  # the parts that `plan` guessed; only its report reads this
 
     ready: State
     running: State = State()
