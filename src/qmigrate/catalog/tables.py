@@ -26,6 +26,7 @@ class SqlType:
     length: int | None = None
     digits: tuple[int, int] | None = None  # precision and scale
     ignore_case: bool = False
+    padded: bool = False  # char(n): trailing spaces are stored, and ignored in comparisons
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class SqlColumn:
     bytewise_order: bool = True  # False when text does not sort by code point, as MongoDB's does
     identity_always: bool = False  # SQL refuses a value from the caller
     on_update: str | None = None  # SQL, assigned whenever the row changes
+    seen: tuple[str, ...] = ()  # a sample of a status column's values; never shown
 
 
 @dataclass(frozen=True)

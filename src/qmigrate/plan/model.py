@@ -13,6 +13,7 @@ PLAN_VERSION = 1
 EXACT = "_exact"  # what a BSON date cannot hold: leftover microseconds, or a clamped date's text
 LEASE = "_lease"
 PARTITION = "_partition"  # the last part of an _id whose key is unique only per partition
+NO_FIELD = f"{LEASE}.none"  # an index key that no document has, and so is equal in all
 RESERVED_PREFIX = "_qmigrate"
 
 # "date" is an instant, which may have a remainder; "day" is a BSON date at midnight UTC.
@@ -43,10 +44,12 @@ class Column(Model, frozen=True, kw_only=True):
     digits: tuple[int, int] | None = None  # a numeric's precision and scale
     ignore_case: bool = False
     default: Default | None = None
+    on_update: Literal["now"] | None = None  # what `update` assigns, unless the caller does
     exclude: bool = False
     as_: Conversion | None = msgspec.field(default=None, name="as")
     zone: str | None = None  # of a timestamp that has none
     exact: bool = True  # False drops leftover microseconds
+    zero_dates: Literal["refuse", "null"] = "refuse"  # MySQL's 0000-00-00
 
     @property
     def stored_type(self) -> FieldType:

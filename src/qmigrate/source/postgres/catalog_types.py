@@ -162,7 +162,9 @@ class Columns:
         if inner:
             return SqlType("array", f"{inner[0].name}[]", element=inner[0])
         kind = (_KINDS if row.builtin else _EXTENSION_KINDS).get(row.name, "other")
-        found = SqlType(kind, row.spelling, ignore_case=row.name == "citext")
+        found = SqlType(
+            kind, row.spelling, ignore_case=row.name == "citext", padded=row.name == "bpchar"
+        )
         modifier = row.modifier - 4
         if modifier >= 0 and kind == "text":
             return replace(found, length=modifier)
