@@ -42,6 +42,8 @@ class Reference(Model, frozen=True, kw_only=True):
     on_update: Action = "no action"
     clears: tuple[str, ...] = ()  # the fields that SET NULL or SET DEFAULT touch; empty for all
     match_full: bool = False
+    deferred: bool = False  # a NO ACTION that is checked after every cascade has run
+    rank: int = 0  # SQL acts on a row's references in this order, which can decide a refusal
     ignore_case: bool = False
 
 

@@ -1,0 +1,98 @@
+"""Every index that a plan calls for, and how one compares with what the server lists."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import bson
+
+from qmigrate.plan.model import Plan
+from qmigrate.plan.rules import Index, Ttl
+from qmigrate.plan.values import Bson
+from qmigrate.runtime.client import CODEC, Document
+
+IGNORE_CASE: Document = {"locale": "en", "strength": 2}
+
+
+def planned_indexes(plan: Plan, name: str) -> dict[str, Index]:
+    """The plan's own indexes, and those that its queues, references and owners need."""
+    collection = plan.collections[name]
+    indexes: dict[str, Index] = {}
+    # MongoDB refuses one definition under two names. A unique index also does a plain one's work.
+    listed = sorted(_listed_indexes(plan, name), key=lambda item: not item[1].unique)
+    for index_name, index in listed:
+        if not _is_taken(index, indexes):
+            indexes[index_name] = index
+    lookups = [
+        (f"{rule}_lookup", reference.fields, reference.ignore_case)
+        for rule, reference in collection.references.items()
+    ] + [(f"{field}_lookup", (field,), False) for field in collection.owners]
+    for index_name, fields, ignore_case in lookups:
+        if not _is_served(fields, ignore_case, indexes):
+            indexes[index_name] = Index(keys=dict.fromkeys(fields, 1), ignore_case=ignore_case)
+    return indexes
+
+
+def ttl_index(ttl: Ttl, others: dict[str, Index]) -> Index:
+    """An index of its own, so that starting and stopping TTL needs no more than readWrite."""
+    index = Index(keys={ttl.field: 1}, where=ttl.where)
+    if not _is_taken(index, others):
+        return index
+    # Only dates expire, so this filter changes nothing but makes the definition distinct.
+    dates = {ttl.field: {"$type": "date"}}
+    return Index(
+        keys=index.keys, where=Bson({"$and": [ttl.where.value, dates]} if ttl.where else dates)
+    )
+
+
+def specification(name: str, index: Index) -> Document:
+    """The index as createIndexes takes it."""
+    spec: Document = {"name": name, "key": index.keys}
+    if index.unique:
+        spec["unique"] = True
+    if index.where:
+        spec["partialFilterExpression"] = index.where.value
+    if index.ignore_case:
+        spec["collation"] = IGNORE_CASE
+    return spec
+
+
+def same_shape(one: Document, other: Document) -> bool:
+    """Whether two specifications cover the same entries, uniqueness and TTL aside."""
+    return (
+        list(one["key"].items()) == list(other["key"].items())
+        and same_value(one.get("partialFilterExpression"), other.get("partialFilterExpression"))
+        and bool(one.get("sparse")) == bool(other.get("sparse"))
+        # A listing spells out every default of a collation.
+        and all(
+            one.get("collation", {}).get(key) == other.get("collation", {}).get(key)
+            for key in IGNORE_CASE
+        )
+    )
+
+
+def same_value(one: Any, other: Any) -> bool:
+    # Python finds NaN unequal to itself, and a UUID to the Binary that it was stored from.
+    return bool(one == other) or _encoded(one) == _encoded(other)
+
+
+def _encoded(value: Any) -> bytes:
+    return bson.encode({"": value}, codec_options=CODEC)
+
+
+def _listed_indexes(plan: Plan, name: str) -> Iterator[tuple[str, Index]]:
+    yield from plan.collections[name].indexes.items()
+
+
+def _is_taken(index: Index, indexes: dict[str, Index]) -> bool:
+    shape = specification("", index)
+    others = [Index(keys={"_id": 1}), *indexes.values()]
+    return any(same_shape(shape, specification("", other)) for other in others)
+
+
+def _is_served(fields: Sequence[str], ignore_case: bool, indexes: dict[str, Index]) -> bool:
+    return any(
+        not index.where
+        and index.ignore_case == ignore_case
+        and set(list(index.keys)[: len(fields)]) == set(fields)
+        for index in [Index(keys={"_id": 1}), *indexes.values()]
+    )
