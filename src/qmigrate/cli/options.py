@@ -23,3 +23,13 @@ PlanFile = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=256, metavar="N", help="Worker processes. Default: one for each core, up to 8."
+    ),
+]
+MaxRate = Annotated[
+    float | None,
+    typer.Option(min=1, metavar="ROWS", help="Read at most this many rows a second."),
+]

@@ -1,0 +1,131 @@
+"""Reading slices with binary COPY."""
+
+import selectors
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+import psycopg
+from psycopg import pq
+
+from qmigrate.catalog.layout import Layout, Rows
+from qmigrate.catalog.tables import Leaf
+from qmigrate.errors import PlanError, Unreachable
+from qmigrate.source.interface import BATCH_BYTES
+from qmigrate.source.postgres.connection import (
+    Connection,
+    connect,
+    postgres_errors,
+    translate_error,
+)
+from qmigrate.source.postgres.select import literal, select_slice
+from qmigrate.source.slices import Slice
+
+BEGIN_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+STALL_SECONDS = 120
+
+# Users' conditions, and operators such as citext's, need more than pg_catalog.
+USERS_SEARCH_PATH = """
+    SET LOCAL search_path TO DEFAULT;
+    SELECT pg_catalog.set_config('search_path', pg_catalog.concat_ws(', ',
+        NULLIF(pg_catalog.current_setting('search_path'), ''),
+        (SELECT pg_catalog.string_agg(DISTINCT extnamespace::regnamespace::text, ', ')
+         FROM pg_catalog.pg_extension WHERE extname <> 'plpgsql')), true)
+"""
+_HEADER_BYTES = 19
+
+
+@dataclass(frozen=True)
+class ExportedSnapshot:
+    conninfo: str = field(repr=False)
+    name: str
+    renamed: Mapping[Leaf, str]
+
+    @contextmanager
+    def open(self) -> Iterator["PostgresReader"]:
+        with postgres_errors(), closing(connect(self.conninfo)) as connection:
+            try:
+                connection.execute(
+                    f"{BEGIN_SNAPSHOT}; SET TRANSACTION SNAPSHOT {literal(self.name)};"
+                    + USERS_SEARCH_PATH
+                )
+            except (psycopg.errors.InvalidParameterValue, psycopg.errors.UndefinedObject):
+                raise Unreachable(
+                    "The snapshot is gone: PostgreSQL restarted, or the URL leads to more than "
+                    "one server. Connect to one server, and run the command again."
+                ) from None
+            yield PostgresReader(connection, self.renamed)
+
+
+class PostgresReader:
+    """Reads within the transaction that its connection has open."""
+
+    def __init__(self, connection: Connection, renamed: Mapping[Leaf, str]) -> None:
+        self._connection = connection
+        self._renamed = renamed
+        # Such a database holds any bytes. Asked for UTF-8, one bad row would fail the whole read.
+        self._checked = connection.info.parameter_status("server_encoding") != "SQL_ASCII"
+        if not self._checked:
+            connection.execute("SET LOCAL client_encoding TO SQL_ASCII")
+
+    def read(self, layout: Layout, part: Slice, batch_rows: int) -> Iterator[Rows]:
+        query = select_slice(layout, part, self._renamed)
+        try:
+            yield from self._copy(f"COPY ({query}) TO STDOUT (FORMAT binary)", batch_rows)
+        except (psycopg.ProgrammingError, psycopg.DataError) as error:
+            if isinstance(error, psycopg.errors.InsufficientPrivilege):
+                raise
+            raise PlanError(
+                f"{layout.table.label} cannot be read. {translate_error(error)} Check its "
+                "encoding, and the `rows`, `as` and `zone` that the plan gives it."
+            ) from error
+
+    def _copy(self, statement: str, batch_rows: int) -> Iterator[Rows]:
+        # Straight on libpq: psycopg's own loop costs more for each row than encoding it does.
+        pgconn = self._connection.pgconn
+        # The extended protocol takes one statement only, whatever a plan's condition holds.
+        pgconn.send_query_params(statement.encode(), None)
+        while pgconn.flush():
+            wait_for(pgconn, STALL_SECONDS, selectors.EVENT_WRITE)
+        if _result(pgconn) is None:
+            return
+        buffer, starts, next_message = bytearray(), [_HEADER_BYTES], pgconn.get_copy_data
+        while True:
+            size, message = next_message(1)
+            if size > 0:
+                # A message is one row, but for the last, which is the trailer.
+                if len(starts) > batch_rows or starts[-1] > BATCH_BYTES:
+                    yield Rows(bytes(buffer), starts[:-1], self._checked)
+                    buffer, starts = bytearray(), [0]
+                buffer += message
+                starts.append(len(buffer))
+            elif size == 0:
+                _receive(pgconn)
+            else:
+                break
+        while _result(pgconn):
+            pass
+        if starts[:-2]:
+            yield Rows(bytes(buffer), starts[:-2], self._checked)
+
+
+def wait_for(pgconn: pq.abc.PGconn, seconds: float, event: int = selectors.EVENT_READ) -> bool:
+    with selectors.PollSelector() as selector:
+        selector.register(pgconn.socket, event)
+        return bool(selector.select(seconds))
+
+
+def _receive(pgconn: pq.abc.PGconn) -> None:
+    if not wait_for(pgconn, STALL_SECONDS):
+        raise psycopg.OperationalError(f"it sent nothing for {STALL_SECONDS} seconds")
+    pgconn.consume_input()
+
+
+def _result(pgconn: pq.abc.PGconn) -> pq.abc.PGresult | None:
+    while pgconn.is_busy():
+        _receive(pgconn)
+    result = pgconn.get_result()
+    if result and result.status == pq.ExecStatus.FATAL_ERROR:
+        error = psycopg.errors.error_from_result(result)
+        raise error if error.sqlstate else psycopg.OperationalError("the connection was lost")
+    return result

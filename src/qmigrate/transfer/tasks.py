@@ -1,0 +1,109 @@
+"""One worker's share of a pass. It needs nothing but its arguments, so it can run anywhere."""
+
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
+
+from qmigrate.catalog.layout import Layout
+from qmigrate.codec.encoder import Batch, encode_rows
+from qmigrate.runtime.client import Database, connect_database, mongo_errors
+from qmigrate.source.interface import SharedSnapshot
+from qmigrate.source.slices import Span
+from qmigrate.transfer.agreement import compare_batch, tally, write_batch
+from qmigrate.transfer.digest import Hashes, content_hashes, hashes_of
+from qmigrate.transfer.mover import check_lease
+from qmigrate.transfer.results import MAX_NAMED, TableResult
+from qmigrate.transfer.target import Target
+
+_BATCH_ROWS = 10_000
+_NAME_BYTES = 4 * 1024 * 1024  # of field names in a batch: NULLs are small in SQL but not in BSON
+# While MongoDB takes these, the next batch is read and encoded.
+_BATCHES_IN_FLIGHT, _BYTES_IN_FLIGHT = 8, 6 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Piece:
+    layout: Layout
+    span: Span
+    onto_nothing: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    action: Literal["write", "compare", "screen"]
+    snapshot: SharedSnapshot
+    pieces: list[Piece]
+    lease: str | None = None  # the mover's token
+    rows_per_second: float | None = None
+    most_differences: int = MAX_NAMED
+    expiring: bool = False  # whether TTL has been at work
+
+
+@dataclass
+class Outcome:
+    result: TableResult
+    hashes: list[Hashes] = field(default_factory=list)  # of keys, or with no key of contents
+
+
+def batch_rows(layout: Layout) -> int:
+    return min(_BATCH_ROWS, _NAME_BYTES // sum((len(s.field) + 2 for s in layout.slots), 1))
+
+
+def run_task(task: Task, db: Database | None) -> list[Outcome]:
+    """An outcome for each piece."""
+    outcomes = [Outcome(TableResult(piece.layout.name)) for piece in task.pieces]
+    in_flight: deque[tuple[Outcome, int, Future[TableResult]]] = deque()
+    rate, started, read = task.rows_per_second, time.monotonic(), 0
+
+    def collect() -> None:
+        outcome, _, future = in_flight.popleft()
+        outcome.result.add(future.result(), task.most_differences)
+
+    with task.snapshot.open() as reader, ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as senders:
+        for piece, outcome in zip(task.pieces, outcomes, strict=True):
+            most = batch_rows(piece.layout)
+            for rows in reader.read(
+                piece.layout, piece.span, min(most, int(rate / 4) + 1) if rate else most
+            ):
+                batch = encode_rows(piece.layout, rows)
+                if task.action != "screen" and not piece.onto_nothing:
+                    keyed = bool(piece.layout.collection.key)
+                    outcome.hashes.append(
+                        hashes_of(batch.ids) if keyed else content_hashes(batch.documents)
+                    )
+                while (
+                    len(in_flight) >= _BATCHES_IN_FLIGHT
+                    or sum(size for _, size, _ in in_flight) > _BYTES_IN_FLIGHT
+                ):
+                    collect()
+                size = sum(map(len, batch.documents))
+                in_flight.append((outcome, size, senders.submit(_settle, task, db, piece, batch)))
+                read += len(rows.starts)
+                if rate:
+                    time.sleep(max(0, started + read / rate - time.monotonic()))
+        while in_flight:
+            collect()
+    return outcomes
+
+
+def run_task_elsewhere(task: Task, target_url: str | None) -> list[Outcome]:
+    """In another process. Errors are translated here: a driver's own can quote a row."""
+    with mongo_errors():
+        return run_task(task, _database(target_url) if target_url else None)
+
+
+_database = cache(connect_database)
+
+
+def _settle(task: Task, db: Database | None, piece: Piece, batch: Batch) -> TableResult:
+    layout = piece.layout
+    if db is None or (task.action == "compare" and not layout.collection.key):
+        return tally(layout, batch)
+    target = Target(db, layout.name)
+    if task.action == "compare":
+        return compare_batch(target, layout, batch, expiring=task.expiring)
+    check_lease(db, task.lease)
+    return write_batch(target, layout, batch, onto_nothing=piece.onto_nothing)
