@@ -1,0 +1,112 @@
+"""The findings about queues: what was assumed, and what becomes of a library's own machinery."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from qmigrate.catalog.model import Catalog
+from qmigrate.plan.model import Plan
+from qmigrate.plan.queue import Queue
+from qmigrate.translate.finding import Finding, Verdict
+from qmigrate.translate.queues.libraries import Installation, installations
+from qmigrate.translate.queues.preset_file import presets
+from qmigrate.translate.queues.wording import in_words
+
+_TRANSACTIONS = (
+    "A job can no longer be enqueued inside a SQL transaction. `enqueue(session=...)` joins a "
+    "MongoDB one; beside data that stays in SQL, enqueue after the commit or use an outbox."
+)
+
+
+def queue_findings(catalog: Catalog, plan: Plan, findings: list[Finding]) -> list[Finding]:
+    """The given findings, with a known library's settled, and the queues' own."""
+    own = [f for name, queue in plan.queues.items() for f in _of_queue(catalog, plan, name, queue)]
+    for found in installations(catalog):
+        if not (name := found.collection(found.preset.jobs, catalog, plan)):
+            continue
+        if not found.known:
+            own.append(_unknown_release(catalog, found))
+        elif any(queue.collection == name for queue in plan.queues.values()):
+            findings = [_settled(finding, catalog, found) for finding in findings]
+            own += _of_library(catalog, plan, found)
+    return [*own, *findings]
+
+
+def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator[Finding]:
+    collection = plan.collections[queue.collection]
+    if not (table := catalog.table_of(collection)):
+        return
+    label = catalog.short_name(table.schema, table.name)
+    subject = "" if name == queue.collection else name
+    parts = in_words(queue)
+    if told := [text for part, text in parts.items() if part not in queue.assumed]:
+        yield Finding("queue", label, subject, Verdict.RUNTIME, f"A queue: {'; '.join(told)}.")
+    if guessed := [text for part, text in parts.items() if part in queue.assumed]:
+        remedy = "If that is wrong, give the workers' SQL with --claim-sql, or edit the plan."
+        detail = f"Assumed from the table's names: {'; '.join(guessed)}. {remedy}"
+        yield Finding("queue-assumed", label, subject, Verdict.APPROXIMATE, detail)
+    ranked = {key.field for key in queue.sort_keys if not key.ranks}
+    for column in table.columns:
+        collated = column.type.kind == "text" and not column.bytewise_order
+        if (
+            collated
+            and column.name in collection.columns
+            and collection.field_of(column.name) in ranked
+        ):
+            detail = "Jobs are sorted by this text by code point, where SQL used a collation."
+            yield Finding("queue-order", label, column.name, Verdict.APPROXIMATE, detail)
+
+
+def _unknown_release(catalog: Catalog, found: Installation) -> Finding:
+    library = found.preset.library
+    known = " and ".join(preset.release for preset in presets() if preset.library == library)
+    return Finding(
+        "library",
+        catalog.short_name(found.jobs.schema, found.jobs.name),
+        "",
+        Verdict.NEEDS_YOU,
+        f"This looks like {library}, but not like a release that qmigrate knows ({known}), so it "
+        "has the generic plan. Upgrade the library first, or check the queue in the plan.",
+    )
+
+
+def _of_library(catalog: Catalog, plan: Plan, found: Installation) -> Iterator[Finding]:
+    preset, schema = found.preset, found.jobs.schema
+    label = catalog.short_name(schema, found.jobs.name)
+    detail = (
+        f"{preset.library} {preset.release}, described by its preset. The library itself does not "
+        "run on MongoDB: qmigrate's workers take its place."
+    )
+    yield Finding("library", label, "", Verdict.RUNTIME, detail)
+    yield Finding("library", label, "transactions", Verdict.APPROXIMATE, _TRANSACTIONS)
+    for lost in preset.lost:
+        if lost.topic:
+            yield Finding("library", label, lost.topic, Verdict.APPROXIMATE, lost.what)
+    for kept in preset.retention:
+        name = found.collection(kept.table, catalog, plan)
+        if name and not plan.collections[name].ttl:
+            table = catalog.short_name(schema, found.prefix + kept.table)
+            detail = f"{kept.why} To expire them: --ttl {table}.{kept.column}+{kept.keep}"
+            yield Finding("retention", table, kept.column, Verdict.APPROXIMATE, detail)
+
+
+def _settled(finding: Finding, catalog: Catalog, found: Installation) -> Finding:
+    """Only the library's own objects: a user's trigger on its table stays open."""
+    schema, preset = found.jobs.schema, found.preset
+    tables = {catalog.short_name(schema, name) for name in found.tables}
+    qualifier = "" if finding.table else catalog.short_name(schema, "")
+    if finding.table not in (None, *tables):
+        return finding
+
+    def is_among(kinds: str, patterns: str) -> bool:
+        name = finding.subject.removeprefix(qualifier).removeprefix(found.prefix)
+        is_own = finding.kind in kinds.split() and finding.subject.startswith(qualifier)
+        return is_own and any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+    for replaced in preset.replaced:
+        if is_among(replaced.kind, replaced.names):
+            return replace(finding, verdict=Verdict.RUNTIME, detail=replaced.by)
+    for lost in preset.lost:
+        if is_among("trigger function", lost.names):
+            return replace(finding, verdict=Verdict.APPROXIMATE, detail=lost.what)
+    return finding
