@@ -1,0 +1,165 @@
+"""One queue's figures. Everything here only reads."""
+
+import time
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from pymongo.errors import OperationFailure
+
+from qmigrate.plan.model import Plan
+from qmigrate.plan.queue_indexes import queue_indexes
+from qmigrate.runtime.client import Database, Document
+from qmigrate.runtime.query_plans import indexes_used
+from qmigrate.runtime.queue.commands import Commands
+from qmigrate.runtime.queue.obstacles import Obstacles
+from qmigrate.runtime.queue.server import Server
+from qmigrate.runtime.queue.terms import Terms, all_of
+
+STATES = ("ready", "waiting", "running", "done", "failed", "cancelled", "other")
+
+_UNAUTHORIZED, _NO_COLLECTION, _HOSTED_DENIAL = 13, 26, 8000
+_FIRST_YEAR_END_MS = -62_104_060_800_000  # an earlier time stands for -infinity
+
+
+class Storage(msgspec.Struct, frozen=True):
+    data_bytes: int = 0  # uncompressed
+    storage_bytes: int = 0
+    free_bytes: int = 0  # inside storage_bytes, and reused
+    index_bytes: int = 0
+
+
+class QueueHealth(msgspec.Struct, frozen=True):
+    collection: str
+    depth: dict[str, int]  # by state; "waiting" is not yet due, or paused
+    oldest_ready_seconds: float | None  # None: the jobs carry no time
+    leases: int
+    expired_leases: int  # with the running jobs that are past the plan's time-out
+    near_attempt_limit: int  # tried before, and on or before their last attempt
+    claim_milliseconds: float
+    claim_uses_index: bool
+    claim_indexes: list[str]
+    storage: Storage | None  # None: the role may not read it
+
+
+def queue_health(db: Database, plan: Plan, name: str, now: datetime) -> QueueHealth:
+    commands = Commands(plan, name)
+    terms, filters = commands.terms, commands.filters
+    server = Server(db, terms.queue.collection)
+    claimable = all_of(filters.claimable(), Obstacles(db, terms).filter())
+
+    def count(where: Document) -> int:
+        return server.collection.count_documents(where)
+
+    search = commands.candidates(claimable, 1)
+    milliseconds = min(_timed(server, search) for _ in range(3))
+    indexes = indexes_used(db, search)
+    # While the oldest jobs are all ready, the server may as well walk _id. Later that is a scan.
+    needed = queue_indexes(plan, terms.queue.collection).keys()
+    if indexes == ["_id_"] and not needed <= server.collection.index_information().keys():
+        indexes = []
+    ready, oldest = _ready(server, claimable, terms)
+    depth = {"ready": ready, "waiting": max(count(filters.waiting) - ready, 0)}
+    age = None if oldest is None else round(max(now.timestamp() - oldest / 1000, 0), 3)
+    near = _near_limit(commands, running=False)
+    rest = _other_states(server, commands)
+    return QueueHealth(
+        collection=terms.queue.collection,
+        depth={state: (depth | rest).get(state, 0) for state in STATES},
+        oldest_ready_seconds=age if ready else 0,
+        leases=count(filters.leased),
+        expired_leases=count({"$or": filters.reapable()}),
+        near_attempt_limit=rest.get("near", 0) + (count(near) if near else 0),
+        claim_milliseconds=round(milliseconds, 2),
+        claim_uses_index=bool(indexes),
+        claim_indexes=indexes,
+        storage=_storage(db, terms.queue.collection),
+    )
+
+
+def write_conflicts(db: Database) -> int | None:
+    """On the whole server since it started. None: the role may not read it."""
+    try:
+        return int(db.command("serverStatus")["metrics"]["operation"]["writeConflicts"])
+    except OperationFailure as error:
+        if error.code in (_UNAUTHORIZED, _HOSTED_DENIAL):
+            return None
+        raise
+    except KeyError:  # mongos, and some hosted servers, leave it out
+        return None
+
+
+def _timed(server: Server, search: Document) -> float:
+    started = time.perf_counter()
+    server.read(search)
+    return (time.perf_counter() - started) * 1000
+
+
+def _ready(server: Server, claimable: Document, terms: Terms) -> tuple[int, int | None]:
+    """How many, and since which millisecond the oldest has been ready."""
+    summary = {"_id": None, "count": {"$sum": 1}, "since": {"$min": _ready_since(terms)}}
+    found = next(server.collection.aggregate([{"$match": claimable}, {"$group": summary}]), {})
+    return found.get("count", 0), found.get("since")
+
+
+def _ready_since(terms: Terms) -> Any:
+    """The due time, else the time that orders the jobs, else one that enqueueing sets."""
+    queue = terms.queue
+    changing = {field for state in queue.states.values() for field in state.assigned}
+    stamps = [
+        field
+        for field, column in terms.columns.items()
+        if column.default and column.default.generate == "now" and not column.default.plus_seconds
+    ]
+    created = [key.field for key in queue.sort_keys if terms.type_of(key.field) == "date"]
+    created += [field for field in stamps if field not in changing]
+    since: Any = None
+    for field in reversed([*([queue.due_time.field] if queue.due_time else []), *created]):
+        value: Any = {"$convert": {"input": f"${field}", "to": "long", "onError": None}}
+        if terms.is_epoch(field) and queue.epoch == "seconds":
+            value = {"$multiply": [value, 1000]}
+        since = {"$cond": [{"$gt": [value, _FIRST_YEAR_END_MS]}, value, since]}
+    return since
+
+
+def _near_limit(commands: Commands, *, running: bool) -> Document | None:
+    filters, terms = commands.filters, commands.terms
+    if not (last := terms.is_last_attempt(running=running)):
+        return None
+    tried = {"$gt": [terms.attempt(running=running), 1]}
+    return all_of(
+        filters.running if running else filters.waiting, {"$expr": {"$and": [last, tried]}}
+    )
+
+
+def _other_states(server: Server, commands: Commands) -> dict[str, int]:
+    """Finished jobs have no index. Most are done, so only the others are sorted by state."""
+    queue, filters = commands.queue, commands.filters
+    done = queue.done.filter
+    states = {"running": filters.running}
+    for name in ("failed", "cancelled"):
+        if (state := getattr(queue, name)) and state.filter:
+            states[name] = all_of(state.filter, {"$nor": [*states.values()]})
+    states["other"] = {"$nor": [*states.values()]}
+    if near := _near_limit(commands, running=True):
+        states["near"] = near
+    pipeline: list[Document] = [
+        {"$match": {"$nor": [filters.waiting, *([done] if done else [])]}},
+        {"$facet": {name: [{"$match": where}, {"$count": "n"}] for name, where in states.items()}},
+    ]
+    (found,) = server.collection.aggregate(pipeline)
+    counts = {name: sum(each["n"] for each in result) for name, result in found.items()}
+    return counts | {"done": server.collection.count_documents(done) if done else 0}
+
+
+def _storage(db: Database, collection: str) -> Storage | None:
+    try:
+        parts = db[collection].aggregate([{"$collStats": {"storageStats": {}}}]).to_list()
+    except OperationFailure as error:
+        if error.code == _NO_COLLECTION:
+            return Storage()
+        if error.code in (_UNAUTHORIZED, _HOSTED_DENIAL):
+            return None
+        raise
+    names = ("size", "storageSize", "freeStorageSize", "totalIndexSize")
+    return Storage(*(sum(int(p["storageStats"].get(name, 0)) for p in parts) for name in names))
