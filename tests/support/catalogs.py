@@ -1,13 +1,22 @@
-"""Reading a test database's catalog."""
-
-from sqlalchemy import NullPool, create_engine, make_url
+"""Reading a test database's catalog, and planning from it."""
 
 from qmigrate.plan.model import Selection
-from qmigrate.source.postgres.catalog import read_catalog
+from qmigrate.source.engine import open_source
+from qmigrate.translate.findings import find_all
+from qmigrate.translate.infer import PlanOptions, infer_plan
 
 
 def catalog_of(url, **selection):
-    engine = create_engine(make_url(url).set(drivername="postgresql+psycopg"), poolclass=NullPool)
-    with engine.connect() as connection:
-        connection.exec_driver_sql("SET TRANSACTION READ ONLY; SET search_path = pg_catalog")
-        return read_catalog(connection, Selection(**selection))
+    with open_source(url) as source, source.snapshot(Selection(**selection)) as snapshot:
+        return snapshot.catalog
+
+
+def plan_of(source, sql="", **options):
+    """Runs the SQL, then gives the catalog and its plan."""
+    source.execute(sql)
+    catalog = catalog_of(source.url)
+    return catalog, infer_plan(catalog, PlanOptions(**options))
+
+
+def findings_by_name(catalog, plan):
+    return {finding.name: finding for finding in find_all(catalog, plan)}

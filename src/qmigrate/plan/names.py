@@ -25,3 +25,18 @@ def is_collection_name(name: str) -> bool:
 def camel(name: str) -> str:
     """queued_at becomes queuedAt. Underscores at either end stay."""
     return re.sub(r"(?<=[^\W_])_+([^\W_])", lambda match: match[1].upper(), name)
+
+
+def is_index_name(name: str) -> bool:
+    return (
+        name not in ("", "*", "_id_") and not name.startswith(RESERVED_PREFIX) and "\0" not in name
+    )
+
+
+def usual_field_name(column: str, naming: Naming) -> str:
+    """The field that a column gets, unless another column has that name."""
+    name = column
+    if not is_field_name(name):
+        name = re.sub(r"^\$|\.", "_", name)
+        name = name if is_field_name(name) else f"{name}_"
+    return camel(name) if naming == "camel" else name

@@ -75,13 +75,13 @@ def compare_constant(op: Operator, term: Term, constant: Constant, checking: boo
         return _compare_time(op, term, field, value)
     if value is NAN:
         return _compare_largest(op, term, {field: NAN}, {field: {"$gte": float("-inf")}})
-    if kind == "float32" and isinstance(exact := constant.value, Decimal):
+    exact = constant.value
+    if kind == "float32" and isinstance(exact, Decimal) and single(exact) != float(exact):
         # No real equals this constant, and `value` is its neighbour.
-        if (neighbour := single(exact)) != float(exact):
-            if op in ("eq", "ne"):
-                return NEVER if op == "eq" else term.present
-            above = neighbour > float(exact)
-            op = ("gte" if above else "gt") if op[0] == "g" else ("lt" if above else "lte")
+        if op in ("eq", "ne"):
+            return NEVER if op == "eq" else term.present
+        above = single(exact) > float(exact)
+        op = ("gte" if above else "gt") if op[0] == "g" else ("lt" if above else "lte")
     not_a_number = {field: NAN} if _may_be_nan(term) else NEVER
     spellings = [value]
     if term.type.padded:

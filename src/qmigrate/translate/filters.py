@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
+from qmigrate.plan.filters import PARTIAL_DEPTH, beyond_an_index, conjuncts, depth
+from qmigrate.plan.filters import Filter as Filter
 from qmigrate.plan.model import FieldType
 from qmigrate.translate.constants import NAN
 from qmigrate.translate.sql import Untranslatable
-
-Filter: TypeAlias = dict[str, Any]
 
 ALWAYS: Filter = {}
 NEVER: Filter = {"$expr": False}
@@ -22,8 +22,6 @@ _LOWEST: dict[FieldType, Any] = {
     "string": "", "bool": False, "uuid": b"", "binary": b"", "date": FIRST_DATE, "day": FIRST_DATE,
     "int": -math.inf, "long": -math.inf, "double": -math.inf, "decimal": -math.inf,
 }  # fmt: skip
-_INDEX_OPERATORS = {"$eq", "$in", "$gt", "$gte", "$lt", "$lte", "$type", "$exists"}
-_INDEX_DEPTH = 3
 _MAX_BRANCHES = 256
 
 
@@ -101,19 +99,14 @@ def any_of(*filters: Filter) -> Filter:
     return {"$or": parts} if len(parts) > 1 else parts[0] if parts else NEVER
 
 
-def conjuncts(where: Filter) -> list[Filter]:
-    """The conditions that must all hold, each with one key."""
-    found = []
-    for key, value in where.items():
-        found += [p for each in value for p in conjuncts(each)] if key == "$and" else [{key: value}]
-    return found
-
-
 def for_index(where: Filter) -> Filter:
     """The same filter within a partial index's limits on operators and nesting."""
-    if _depth(where) > _INDEX_DEPTH:
-        return any_of(*_expanded(where))
-    return where
+    if beyond_an_index(where):
+        raise Untranslatable(
+            "a partial index in MongoDB can only compare a field with constants, not with another "
+            "field, a pattern or a computed value"
+        )
+    return any_of(*_expanded(where)) if depth(where) > PARTIAL_DEPTH else where
 
 
 def as_expression(where: Filter) -> Any:
@@ -176,23 +169,6 @@ def _as_values(part: Filter) -> Values | None:
 
 def _distinct(values: list[Any]) -> list[Any]:
     return list({repr(value): value for value in values}.values())
-
-
-def _depth(where: Filter) -> int:
-    parts = conjuncts(where)
-    if len(parts) != 1:
-        return 1 + max(map(_depth, parts), default=0)
-    ((key, test),) = parts[0].items()
-    if key == "$or":
-        return 1 + max(map(_depth, test))
-    if key.startswith("$") or (
-        isinstance(test, dict) and (test.keys() - _INDEX_OPERATORS or test == {"$exists": False})
-    ):
-        raise Untranslatable(
-            "a partial index in MongoDB can only compare a field with constants, not with another "
-            "field, a pattern or a computed value"
-        )
-    return 0
 
 
 def _expanded(where: Filter) -> list[Filter]:

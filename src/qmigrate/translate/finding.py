@@ -25,5 +25,5 @@ class Finding:
     def name(self) -> str:
         """Needs no quotes in a shell."""
         place = ".".join(filter(None, (self.table, self.subject)))
-        suffix = f"-{self.number}" if self.number > 1 else ""
-        return re.sub(r"[^\w.:-]", "_", f"{self.kind}:{place}{suffix}")
+        suffix = f"+{self.number}" if self.number > 1 else ""
+        return re.sub(r"[^\w.:-]", "_", f"{self.kind}:{place}") + suffix

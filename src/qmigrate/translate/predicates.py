@@ -7,7 +7,6 @@ operand can be named, so no filter here mistakes "not true" for "false".
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bson import Regex
 from sqlglot import exp
 
 from qmigrate.translate.comparisons import (
@@ -174,15 +173,14 @@ class _Translator:
         if isinstance(right, exp.Expr):
             right = constant_of(right) or bare(right)
         fixed = constant_of(left)
-        if isinstance(right, exp.Expr) and (fixed or isinstance(right, exp.Case | exp.Coalesce)):
-            if not isinstance(left, exp.Case | exp.Coalesce):
-                return self._compare(MIRRORED[op], right, left, wanted)
         if isinstance(left, exp.Case | exp.Coalesce):
             self.steps += 100
             results = [
                 (w, self._compare(op, then, right, wanted, left)) for w, then in _cases(left)
             ]
             return self._by_case(results)
+        if isinstance(right, exp.Expr) and (fixed or isinstance(right, exp.Case | exp.Coalesce)):
+            return self._compare(MIRRORED[op], right, left, wanted)
         if isinstance(left, _CONDITIONS) or isinstance(right, _CONDITIONS):
             return self._compare_conditions(op, left, right, wanted)
         op = op if wanted.answer else NEGATED[op]
@@ -271,7 +269,7 @@ class _Translator:
         regex = convert(pattern.value, isinstance(node, exp.ILike | exp.RegexpILike))
         found: Filter = {"$expr": {"$regexMatch": {"input": term.value, "regex": regex}}}
         if term.field:
-            found = {term.field: {"$regex": Regex(regex)}}
+            found = {term.field: {"$regex": regex}}
         holds = found if wanted.answer else all_of(term.present, {"$nor": [found]})
         return any_of(holds, term.null) if wanted.or_null else holds
 

@@ -1,5 +1,7 @@
 """Parsing SQL expressions, and reading sqlglot's trees."""
 
+from functools import lru_cache
+
 import sqlglot
 from sqlglot import exp
 from sqlglot.errors import SqlglotError
@@ -15,7 +17,9 @@ class Untranslatable(Exception):
     """MongoDB cannot state this exactly. The message completes "Not carried, because ..."."""
 
 
+@lru_cache(1024)
 def parse(sql: str, dialect: str) -> exp.Expr:
+    """The tree is shared between callers: copy it before changing it."""
     if len(sql) > MAX_SQL_LENGTH:
         raise Untranslatable(f"its SQL is longer than {MAX_SQL_LENGTH:,} characters")
     try:

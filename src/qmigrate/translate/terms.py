@@ -185,9 +185,9 @@ def _arithmetic(node: exp.Binary, scope: Scope) -> Term:
     value = {operator: [left.value, right.value]}
     if kinds <= set(INTEGERS) and operator != "$pow":
         return left.giving("int64", value, right)
-    if kinds <= set(NUMBERS) and not kinds >= {"numeric", "float64"} and operator != "$mod":
-        if operator != "$pow" or not scope.checking:
-            return left.giving("numeric" if "numeric" in kinds else "float64", value, right)
+    inexact = operator == "$mod" or (operator == "$pow" and scope.checking)
+    if kinds <= set(NUMBERS) and not kinds >= {"numeric", "float64"} and not inexact:
+        return left.giving("numeric" if "numeric" in kinds else "float64", value, right)
     # A month has no fixed length, and a stored interval may hold one.
     calendar = any(_has_months(part) for part in node.walk())
     stored = any(term.column and term.type.kind == "interval" for term in (left, right))

@@ -8,20 +8,20 @@ from qmigrate.plan.model import Selection
 from qmigrate.source.postgres.catalog_objects import read_objects
 from qmigrate.source.postgres.catalog_relations import DEFAULT_SCHEMA, Relations
 from qmigrate.source.postgres.catalog_rules import Rules
+from qmigrate.source.postgres.catalog_samples import read_samples
 from qmigrate.source.postgres.catalog_sequences import read_sequences
 from qmigrate.source.postgres.catalog_types import Columns
 
 
 def read_catalog(connection: Connection, selection: Selection) -> Catalog:
     """Only reads. With `search_path = pg_catalog`, the SQL that it returns is fully qualified."""
-    # The planner overestimates catalog queries, and would spend seconds compiling them.
-    connection.exec_driver_sql("SET LOCAL jit = off")
     relations = Relations(connection, selection)
     columns = Columns(connection, [root.oid for root in relations.roots])
     rules = Rules(connection, relations)
     loose_in = [] if selection.tables else relations.schemas
     sequences = read_sequences(connection, columns.sequences(), loose_in)
     sequence_names = {oid: sequence.name for oid, sequence in sequences.items()}
+    samples = read_samples(connection, relations)
     tables = []
     objects = list(read_objects(connection, relations))
     for root in relations.roots:
@@ -30,7 +30,7 @@ def read_catalog(connection: Connection, selection: Selection) -> Catalog:
             Table(
                 schema=root.schema,
                 name=root.name,
-                columns=columns.of(root.oid, sequence_names),
+                columns=columns.of(root.oid, sequence_names, samples),
                 leaves=tuple(Leaf(leaf.schema, leaf.name) for leaf in relations.leaves(root)),
                 key=key,
                 key_per_partition=key_per_partition,

@@ -1,15 +1,18 @@
 """The relations in the user's schemas, and how partitions hang from their roots."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, Row, text
 
 from qmigrate.catalog.selection import Name, select_tables
 from qmigrate.errors import UsageError
 from qmigrate.plan.model import RESERVED_PREFIX, Selection
 
 DEFAULT_SCHEMA = "public"
+_UNION_BATCH = 200
 
 _SCHEMAS = text("""
 SELECT nspname::text FROM pg_namespace
@@ -33,6 +36,13 @@ _IMMOVABLE = {
     "m": "a materialized view, and only tables move",
     "f": "a foreign table, which no snapshot covers. Move it from its own database",
 }
+
+
+def union_all(connection: Connection, queries: list[str]) -> Iterator[Row[Any]]:
+    """In batches, since planning a UNION takes time that grows faster than its length."""
+    for first in range(0, len(queries), _UNION_BATCH):
+        query = " UNION ALL ".join(queries[first : first + _UNION_BATCH])
+        yield from connection.exec_driver_sql(query, execution_options={"no_parameters": True})
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from sqlalchemy import Connection, text
 
 from qmigrate.catalog.model import Sequence
-from qmigrate.source.postgres.catalog_relations import DEFAULT_SCHEMA
+from qmigrate.source.postgres.catalog_relations import DEFAULT_SCHEMA, union_all
 
 # Those that the columns use, and those in the schemas that no column or extension owns.
 # A replica cannot read an unlogged one.
@@ -22,7 +22,6 @@ WHERE c.oid = ANY(CAST(:used AS oid[])) OR n.nspname = ANY(:schemas) AND NOT EXI
     AND deptype IN ('a', 'i', 'e'))
 ORDER BY 2, 3
 """)
-_BATCH = 200  # planning a UNION takes time that grows faster than its length
 
 
 def read_sequences(
@@ -36,10 +35,7 @@ def read_sequences(
         for row in rows
         if row.last is None and row.readable
     ]
-    for first in range(0, len(uncalled), _BATCH):
-        query = " UNION ALL ".join(uncalled[first : first + _BATCH])
-        found = connection.exec_driver_sql(query, execution_options={"no_parameters": True})
-        positions |= {row[0]: row[1] for row in found}
+    positions |= {row[0]: row[1] for row in union_all(connection, uncalled)}
     return {
         row.oid: Sequence(
             name=row.name if row.schema == DEFAULT_SCHEMA else f"{row.schema}.{row.name}",

@@ -98,8 +98,16 @@ class Columns:
     def sequences(self) -> list[int]:
         return [row.sequence for rows in self._rows.values() for row in rows if row.sequence]
 
-    def of(self, relation: int, sequence_names: dict[int, str]) -> tuple[SqlColumn, ...]:
-        return tuple(self._column(row, sequence_names) for row in self._rows[relation])
+    def of(
+        self,
+        relation: int,
+        sequence_names: dict[int, str],
+        samples: dict[tuple[int, str], set[str]],
+    ) -> tuple[SqlColumn, ...]:
+        return tuple(
+            self._column(row, sequence_names, samples.get((relation, row.name), set()))
+            for row in self._rows[relation]
+        )
 
     def domain_checks(self, relation: int) -> Iterator[Check]:
         for row in self._rows[relation]:
@@ -120,7 +128,7 @@ class Columns:
             for part in self._parts[type_id]
         )
 
-    def _column(self, row: Row[Any], sequence_names: dict[int, str]) -> SqlColumn:
+    def _column(self, row: Row[Any], sequence_names: dict[int, str], seen: set[str]) -> SqlColumn:
         domains = list(self._domains((row.type, row.modifier)))
         default = row.expression or (domains[0].expression if domains else None)
         collation = self._collations.get(row.collation)
@@ -135,6 +143,7 @@ class Columns:
             bytewise_equal=not collation or collation.deterministic,
             bytewise_order=not collation or collation.locale.lower() in _BYTEWISE_LOCALES,
             identity_always=row.always,
+            seen=tuple(sorted(seen)),
         )
 
     def _domains(self, type_id: TypeId) -> Iterator[Row[Any]]:

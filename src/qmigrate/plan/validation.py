@@ -1,0 +1,222 @@
+"""What the mover and the runtime rely on in a plan, beyond its shape."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, TypeAlias
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from bson import Decimal128
+
+from qmigrate.plan.decoding import KeyPath, key_path
+from qmigrate.plan.filters import PARTIAL_DEPTH, beyond_an_index, depth
+from qmigrate.plan.model import RESERVED_PREFIX, Collection, Column, Conversion, FieldType, Plan
+from qmigrate.plan.names import RESERVED_FIELDS, is_collection_name, is_field_name, is_index_name
+from qmigrate.plan.queue_check import queue_problems
+from qmigrate.plan.retention import NOTHING_FINISHED, finished_filter
+from qmigrate.plan.rules import Default, Index, Reference
+from qmigrate.plan.spelling import did_you_mean
+from qmigrate.plan.values import Bson
+
+Problems: TypeAlias = Iterator[tuple[KeyPath, str]]
+
+MAX_TTL_SECONDS = 2**31 - 1
+MAX_INDEX_KEYS = 32
+
+_NUMBERS: tuple[FieldType, ...] = ("int", "long", "double", "decimal")
+_TIMES: tuple[FieldType, ...] = ("date", "day")
+_CONVERTS: dict[Conversion, tuple[FieldType, ...]] = {
+    "milliseconds": (*_TIMES, "object"),
+    "date": _NUMBERS,
+    "date from milliseconds": _NUMBERS,
+}
+_GENERATES = {"now": (*_TIMES, *_NUMBERS), "today": _TIMES, "uuid": ("uuid", "string")}
+_HOLDS: dict[FieldType, tuple[type, ...]] = {
+    "bool": (bool,), "int": (int,), "long": (int,), "string": (str,),
+    "double": (int, float, Decimal128), "decimal": (int, float, Decimal128),
+    "uuid": (bytes,), "binary": (bytes,), "date": (datetime,), "day": (datetime,),
+    "array": (list,), "object": (dict,), "json": (object,),
+}  # fmt: skip
+_FIELD_RULE = f"cannot be empty, hold a dot, start with $, or be {', '.join(RESERVED_FIELDS)}"
+
+
+def plan_problems(plan: Plan) -> list[str]:
+    """Expects names that `follow_renames` has resolved."""
+    found = [
+        f"{key_path('collections', name, *path)}: {text}"
+        for name, collection in plan.collections.items()
+        for path, text in _collection_problems(plan, name, collection)
+    ]
+    for name, counter in plan.counters.items():
+        if counter.step == 0 or max(abs(counter.step), abs(counter.start)) > 2**63:
+            found.append(
+                f"{key_path('counters', name)}: start and step must fit 64 bits, with step not 0."
+            )
+    return found + queue_problems(plan)
+
+
+def name_problems(plan: Plan) -> list[str]:
+    """What must be right before any field can be looked up."""
+    return [
+        f"{key_path('collections', name, *path)}: {text}"
+        for name, collection in plan.collections.items()
+        for path, text in _name_problems(name, collection)
+    ]
+
+
+def _name_problems(name: str, collection: Collection) -> Problems:
+    if not is_collection_name(name):
+        rule = f'hold $ or "..", start with {RESERVED_PREFIX} or "system.", or pass 190 bytes'
+        yield (), f"a collection's name cannot be empty, {rule}."
+    if unknown := [column for column in collection.key if column not in collection.columns]:
+        hint = did_you_mean(unknown[0], collection.columns)
+        yield ("key",), f'"{unknown[0]}" is not among the columns.{hint}'
+        return
+    owners: dict[str, str] = {}
+    for column, options in collection.columns.items():
+        field, path = collection.field_of(column), ("columns", column)
+        if column == collection.id_column:
+            if options.field not in (None, "_id"):
+                yield (*path, "field"), "the key is stored as _id, so it cannot be renamed."
+        elif options.exclude:
+            continue
+        elif not is_field_name(field if options.field is None else options.field):
+            yield (*path, "field"), f"a field's name {_FIELD_RULE}. Choose another."
+        elif owners.setdefault(field, column) != column:
+            yield path, f'"{owners[field]}" is also stored as "{field}". Rename one with `field`.'
+    for field in collection.owners:
+        if field in owners or not is_field_name(field):
+            yield ("owners", field), f"an owner needs a field of its own, whose name {_FIELD_RULE}."
+
+
+def _collection_problems(plan: Plan, name: str, collection: Collection) -> Problems:
+    for column, options in collection.columns.items():
+        for key, text in _column_problems(plan, options, column in collection.key):
+            yield ("columns", column, key), text
+    for rule, index in collection.indexes.items():
+        yield from ((("indexes", rule), text) for text in _index_problems(rule, index))
+    for rule, reference in collection.references.items():
+        for text in _reference_problems(collection, reference, plan.collections[reference.to]):
+            yield ("references", rule), text
+    for field, owner in collection.owners.items():
+        last = collection
+        for hop in owner.via:
+            last = plan.collections[last.references[hop].to]
+        if not owner.via or (last.columns and owner.field not in last.fields()):
+            yield (
+                ("owners", field),
+                "`via` must list references that lead to the column in `field`.",
+            )
+    for rule, ttl in collection.ttl.items():
+        path, dated = ("ttl", rule), collection.fields().get(ttl.field)
+        if collection.columns and (dated is None or dated.stored_type not in _TIMES):
+            yield (*path, "field"), 'only dates expire. Store epoch numbers with as = "date".'
+        if not 0 <= ttl.after_seconds <= MAX_TTL_SECONDS:
+            yield (*path, "after_seconds"), f"it must be from 0 to {MAX_TTL_SECONDS}."
+        if rule in collection.indexes or not is_index_name(rule):
+            yield path, "this name is reserved, or an index has it. Choose another."
+        if finished_filter(plan, name) is None:
+            yield path, NOTHING_FINISHED
+        yield from (((*path, "where"), text) for text in _partial_problems(ttl.where))
+
+
+def _column_problems(plan: Plan, column: Column, in_key: bool) -> Iterator[tuple[str, str]]:
+    if column.as_ and column.type not in _CONVERTS.get(column.as_, (column.type,)):
+        fitting = ", ".join(_CONVERTS[column.as_])
+        yield "as", f'"{column.as_}" fits the types {fitting}, and this is {column.type}.'
+    if column.zone is not None:
+        if column.type != "date" or column.as_ == "string":
+            yield "zone", "only a timestamp that is stored as a time can have a zone."
+        elif not _is_zone(column.zone):
+            hint = did_you_mean(column.zone, available_timezones())
+            yield "zone", f'"{column.zone}" is not a time zone such as Europe/Paris.{hint}'
+    if column.enum and column.type != "string":
+        yield "enum", "only a string has labels."
+    if column.zero_dates == "null" and (column.required or column.type not in _TIMES):
+        yield "zero_dates", "only a date that is not required can become null."
+    if column.on_update and column.stored_type not in _GENERATES["now"]:
+        yield "on_update", f"a {column.stored_type} cannot hold the time."
+    if column.default and not column.exclude:
+        yield from (("default", text) for text in _default_problems(plan, column, column.default))
+    if in_key:
+        lossy = {
+            "exclude": column.exclude,
+            "exact": not column.exact,
+            "zone": column.zone not in (None, "UTC"),  # two local times can be one instant
+            "as": column.stored_type == "date" and column.type in ("double", "decimal"),
+        }
+        for key in filter(lossy.get, lossy):
+            yield key, "this column is part of the key, and two rows could become one. Remove it."
+
+
+def _default_problems(plan: Plan, column: Column, default: Default) -> Iterator[str]:
+    stored = column.stored_type
+    if sum(part is not None for part in (default.value, default.generate, default.counter)) != 1:
+        yield "give exactly one of value, generate and counter."
+    elif default.counter is not None:
+        if default.counter not in plan.counters:
+            hint = did_you_mean(default.counter, plan.counters)
+            yield f'the plan has no counter "{default.counter}".{hint}'
+        elif stored not in _NUMBERS:
+            yield f"a counter gives numbers, and this field is a {stored}. Remove the default."
+    elif default.generate and stored not in _GENERATES[default.generate]:
+        yield f'"{default.generate}" does not fit a {stored}. Change or remove the default.'
+    elif default.value and not _fits(default.value.value, stored):
+        yield (
+            f"this value is not a {stored}. Write one that is, or a table such as "
+            """{ generate = "now" } or { value = '{"$date": "2030-01-01T00:00:00Z"}' }."""
+        )
+
+
+def _fits(value: Any, stored: FieldType) -> bool:
+    if isinstance(value, bool):
+        return stored in ("bool", "json")
+    return value is None or isinstance(value, _HOLDS[stored])
+
+
+def _index_problems(name: str, index: Index) -> Iterator[str]:
+    if not is_index_name(name):
+        yield "this name is reserved. Choose another."
+    if not 1 <= len(index.keys) <= MAX_INDEX_KEYS:
+        yield f"an index has from 1 to {MAX_INDEX_KEYS} keys."
+    if list(index.keys) == ["_id"]:
+        yield "MongoDB has its own index on _id alone. Add a key, or remove this."
+    yield from _partial_problems(index.where)
+
+
+def _partial_problems(where: Bson | None) -> Iterator[str]:
+    if where and (operator := beyond_an_index(where.value)):
+        yield f"an index cannot filter on {operator}. Use values, ranges, $in, $type and $or."
+    elif where and depth(where.value) > PARTIAL_DEPTH:
+        yield f"an index's filter can nest $and and $or only {PARTIAL_DEPTH} deep."
+
+
+def _reference_problems(
+    child: Collection, reference: Reference, parent: Collection
+) -> Iterator[str]:
+    if not reference.fields or len(reference.fields) != len(reference.to_fields):
+        yield "`fields` and `to_fields` must list the same number of fields."
+        return
+    if not set(reference.clears) <= set(reference.fields):
+        yield "`clears` may list only what `fields` does."
+    ours, theirs = child.fields(), parent.fields()
+    for field, to_field in zip(reference.fields, reference.to_fields, strict=True):
+        a, b = ours.get(field), theirs.get(to_field)
+        if a and b and _stored_form(a) != _stored_form(b):
+            yield (
+                f"{field} and {reference.to}.{to_field} are stored differently, so they would "
+                "never match. Give both the same `as` and `zone`."
+            )
+
+
+def _stored_form(column: Column) -> object:
+    stored = column.stored_type
+    family = "number" if stored in _NUMBERS else "time" if stored in _TIMES else stored
+    return family, None if stored == column.type else column.as_, column.zone or "UTC"
+
+
+def _is_zone(name: str) -> bool:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        return False
+    return True
