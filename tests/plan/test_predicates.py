@@ -101,6 +101,9 @@ class Both:
     documents: object
     scope: Scope
 
+    def _repr_pretty_(self, printer, _):
+        printer.text("both")
+
     def rows(self, condition):
         return {row[0] for row in self.source.rows(f"SELECT id FROM things WHERE {condition}")}
 
@@ -236,10 +239,11 @@ def test_what_has_no_exact_form_is_declined(both, condition):
 
 
 WORDS = [
-    *["i1", "n1", "r1", "t1", "e1", "at1", "d1", "iv1", "j1", "a1", "c1", "b1", "(", ")", ",", "=", "<>", "<", "+", "-", "*", "%", "~", "::", "->>", "1", "1e999", "NULL"],
-    *["AND", "OR", "NOT", "IS", "IN", "ANY", "LIKE", "CASE", "WHEN", "THEN", "END", "int", "real", "date", "interval", "text[]", "true"],
-    *("'a'", "'{'", "'[z-a]'", "'NaN'", "ARRAY[1]", "coalesce(", "length(", "trim(", "now()"),
-]
+    "i1", "n1", "r1", "t1", "e1", "at1", "d1", "iv1", "j1", "a1", "c1", "b1", "(", ")", ",", "=",
+    "<>", "<", "+", "-", "*", "%", "~", "::", "->>", "1", "1e999", "NULL", "AND", "OR", "NOT", "IS",
+    "IN", "ANY", "LIKE", "CASE", "WHEN", "THEN", "END", "int", "real", "date", "interval", "text[]",
+    "true", "'a'", "'{'", "'[z-a]'", "'NaN'", "ARRAY[1]", "coalesce(", "length(", "trim(", "now()",
+]  # fmt: skip
 
 
 @settings(max_examples=500)

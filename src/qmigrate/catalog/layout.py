@@ -20,7 +20,7 @@ from qmigrate.catalog.model import Catalog
 from qmigrate.catalog.tables import SqlColumn, SqlType, Table
 from qmigrate.errors import PlanError
 from qmigrate.plan.model import Collection, Column, Plan
-from qmigrate.plan.rules import Owner
+from qmigrate.plan.rules import Owner, Reference
 
 TEXT = SqlType("text", "text")
 _CONVERTED = {
@@ -101,6 +101,22 @@ def layouts_of(catalog: Catalog, plan: Plan) -> list[Layout]:
     ]
 
 
+def cascades_of(parent: Layout, layouts: list[Layout]) -> list[tuple[Layout, Hop]]:
+    """The children that a delete takes along, and how each refers to the parent."""
+    return [
+        (child, _hop(child.collection, reference, parent.collection, parent.table))
+        for child in layouts
+        for reference in child.collection.references.values()
+        if reference.to == parent.name and reference.on_delete == "cascade"
+    ]
+
+
+def _hop(child: Collection, reference: Reference, parent: Collection, table: Table) -> Hop:
+    return Hop(
+        _column_names(child, reference.fields), table, _column_names(parent, reference.to_fields)
+    )
+
+
 def _slots(catalog: Catalog, plan: Plan, collection: Collection) -> tuple[Slot, ...]:
     table = _table(catalog, collection)
     own = [
@@ -120,10 +136,7 @@ def _owner_slot(catalog: Catalog, plan: Plan, child: Collection, field: str, own
     for name in owner.via:
         reference = child.references[name]
         parent = plan.collections[reference.to]
-        columns = _column_names(child, reference.fields)
-        hops.append(
-            Hop(columns, _table(catalog, parent), _column_names(parent, reference.to_fields))
-        )
+        hops.append(_hop(child, reference, parent, _table(catalog, parent)))
         child = parent
     (column,) = _column_names(child, (owner.field,))
     return Slot(field, hops[-1].parent.column(column), child.columns[column], tuple(hops))

@@ -19,6 +19,7 @@ UNSEEN = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 KeyPath: TypeAlias = tuple[str | int, ...]
 
 _TOML_WORDS = {
+    "Expected": "expected",
     "`str`": "text in quotes", "`int`": "a whole number", "`float`": "a number",
     "`bool`": "true or false", "`array`": "a list in [ ]", "`object`": "a table in { }",
 }  # fmt: skip
@@ -96,9 +97,11 @@ def _mistakes(value: Any, expected: Any, path: KeyPath) -> Iterator[str]:
         msgspec.convert(value, expected, dec_hook=to_bson)
     except msgspec.ValidationError as error:
         message = re.sub(r" \| null| - at `\$.*`$", "", str(error))
-        message = re.sub(r"`\w+`", lambda word: _TOML_WORDS.get(word[0], word[0]), message)
+        message = re.sub(
+            r"^Expected|`\w+`", lambda word: _TOML_WORDS.get(word[0], word[0]), message
+        )
         inner = [line for each in _options(expected) for line in _inside(value, each, path)]
-        yield from inner or [f"{key_path(*path)}: {message[0].lower()}{message[1:]}."]
+        yield from inner or [f"{key_path(*path)}: {message}."]
 
 
 def _options(expected: Any) -> list[Any]:

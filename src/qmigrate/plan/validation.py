@@ -36,6 +36,7 @@ _HOLDS: dict[FieldType, tuple[type, ...]] = {
     "uuid": (bytes,), "binary": (bytes,), "date": (datetime,), "day": (datetime,),
     "array": (list,), "object": (dict,), "json": (object,),
 }  # fmt: skip
+_LOSSY_KEY = "this column is part of the key, and two rows could become one. Remove this option."
 _FIELD_RULE = f"cannot be empty, hold a dot, start with $, or be {', '.join(RESERVED_FIELDS)}"
 
 
@@ -74,7 +75,9 @@ def _name_problems(name: str, collection: Collection) -> Problems:
     owners: dict[str, str] = {}
     for column, options in collection.columns.items():
         field, path = collection.field_of(column), ("columns", column)
-        if column == collection.id_column:
+        if options.exclude and column in collection.key:
+            yield (*path, "exclude"), _LOSSY_KEY
+        elif column == collection.id_column:
             if options.field not in (None, "_id"):
                 yield (*path, "field"), "the key is stored as _id, so it cannot be renamed."
         elif options.exclude:
@@ -139,13 +142,12 @@ def _column_problems(plan: Plan, column: Column, in_key: bool) -> Iterator[tuple
         yield from (("default", text) for text in _default_problems(plan, column, column.default))
     if in_key:
         lossy = {
-            "exclude": column.exclude,
             "exact": not column.exact,
             "zone": column.zone not in (None, "UTC"),  # two local times can be one instant
             "as": column.stored_type == "date" and column.type in ("double", "decimal"),
         }
         for key in filter(lossy.get, lossy):
-            yield key, "this column is part of the key, and two rows could become one. Remove it."
+            yield key, _LOSSY_KEY
 
 
 def _default_problems(plan: Plan, column: Column, default: Default) -> Iterator[str]:

@@ -14,7 +14,7 @@ from qmigrate.plan.model import Plan
 from qmigrate.plan.stamp import untouched_options, write_stamped
 from qmigrate.plan.writer import plan_to_toml
 from qmigrate.source.engine import open_source
-from qmigrate.source.interface import BATCH_ROWS, Snapshot
+from qmigrate.source.interface import Snapshot
 from qmigrate.transfer.results import SILENT, Progress, TableResult
 from qmigrate.transfer.screen import screen_rows
 from qmigrate.translate.comments import comments_for
@@ -25,7 +25,7 @@ from qmigrate.translate.finding import Finding
 from qmigrate.translate.findings import find_all, still_open
 from qmigrate.translate.infer import PlanOptions, infer_plan
 
-_SPAN_BYTES = 1 << 30
+_SPAN_BYTES, _BATCH_ROWS = 1 << 30, 10_000
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _count_expiring(snapshot: Snapshot, plan: Plan) -> list[Expiring]:
                 count = sum(
                     len(batch.starts)
                     for span in snapshot.spans(layout, _SPAN_BYTES)
-                    for batch in reader.read(expired, span, BATCH_ROWS)
+                    for batch in reader.read(expired, span, _BATCH_ROWS)
                 )
                 counts.append(Expiring(layout.name, rule, count, exact))
     return counts

@@ -42,7 +42,7 @@ def comments_for(catalog: Catalog, plan: Plan, findings: list[Finding]) -> Comme
         elif finding.kind == "queue-assumed":
             comments["queues", finding.subject or name] += wrap(finding.detail, _WIDTH)
     for each in suggest_ttl(catalog, plan):
-        path = ("collections", each.collection, "ttl")
+        path: KeyPath = ("collections", each.collection, "ttl")
         heading = [] if comments[path] else [f"[{key_path(*path)}]"]
         line = toml_line(ttl_name(each.collection, each.ttl), each.ttl)
         if plan.collections[each.collection].ttl:

@@ -1,6 +1,7 @@
 """The documents in which a comparison is true, by SQL's order and SQL's equality."""
 
 import operator
+from collections.abc import Callable
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
@@ -28,7 +29,7 @@ NEGATED: dict[Operator, Operator] = {
 MIRRORED: dict[Operator, Operator] = {
     "eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "lte": "gte", "gte": "lte",
 }  # fmt: skip
-_HOLDS = {
+_HOLDS: dict[Operator, Callable[[Any, Any], Any]] = {
     "eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "lte": operator.le,
     "gt": operator.gt, "gte": operator.ge,
 }  # fmt: skip

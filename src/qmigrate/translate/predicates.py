@@ -21,7 +21,7 @@ from qmigrate.translate.constants import Constant, constant_of, items_of, to_bso
 from qmigrate.translate.filters import ALWAYS, NEVER, Filter, all_of, any_of, as_expression
 from qmigrate.translate.patterns import from_like, from_regex
 from qmigrate.translate.sql import Untranslatable, bare, call, parse, plain_operator, unknown
-from qmigrate.translate.terms import Scope, term_of
+from qmigrate.translate.terms import Scope, constant_term, term_of
 
 MAX_STEPS = 20_000  # comparing conditions with each other doubles the work at every level
 
@@ -128,7 +128,7 @@ class _Translator:
                 low = self._compare("gte", node.this, node.args["low"], wanted)
                 high = self._compare("lte", node.this, node.args["high"], wanted)
                 return _joined([low, high], True, wanted)
-            case exp.In() if node.expressions:
+            case exp.In() if node.expressions and not self._reads_real(node):
                 parts = [self._compare("eq", node.this, item, wanted) for item in node.expressions]
                 return _joined(parts, False, wanted)
             case exp.Case() | exp.Coalesce():
@@ -201,10 +201,10 @@ class _Translator:
         self, op: Operator, left: Constant, right: Constant, like: exp.Expr | None
     ) -> Filter:
         if isinstance(like, exp.Coalesce) and isinstance(left.value, str) and op in ("eq", "ne"):
-            sql_type = term_of(like.this, self.scope).type
-            if not sql_type.padded:
-                same = to_bson(left, sql_type) == to_bson(right, sql_type)
-                return ALWAYS if same == (op == "eq") else NEVER
+            typed = term_of(like.this, self.scope)
+            if not typed.type.padded:
+                a, b = (constant_term(side, typed) for side in (left, right))
+                return ALWAYS if (a == b) == (op == "eq") else NEVER
         return compare_constants(op, left, right)
 
     def _compare_conditions(
@@ -272,6 +272,11 @@ class _Translator:
             found = {term.field: {"$regex": regex}}
         holds = found if wanted.answer else all_of(term.present, {"$nor": [found]})
         return any_of(holds, term.null) if wanted.or_null else holds
+
+    def _reads_real(self, node: exp.Expr) -> bool:
+        """SQL rounds the numbers in an IN list to a real column's precision, but not others."""
+        reals = {c.name.lower() for c in self.scope.table.columns if c.type.kind == "float32"}
+        return any(column.name.lower() in reals for column in node.find_all(exp.Column))
 
     def _require_citext(self, node: exp.Operator) -> None:
         """Any other operator outside pg_catalog means whatever its author chose."""

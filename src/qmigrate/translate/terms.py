@@ -129,7 +129,7 @@ def constant_term(constant: Constant, like: Term | None = None) -> Term:
         sql_type = like.type
     if value is None:
         return Term(sql_type, None, ALWAYS, NEVER)
-    stored, remainder = to_bson(constant, sql_type, like and like.zone), 0
+    stored, remainder = to_bson(constant, sql_type, like.zone if like else None), 0
     if sql_type.kind == "interval":
         stored = Interval(**stored).total
     elif sql_type.kind in TIMES:
@@ -212,7 +212,7 @@ def _choice(node: exp.Expr, scope: Scope) -> Term:
     """COALESCE, GREATEST and LEAST, which pass over NULLs."""
     terms = terms_of([node.this, *node.expressions], scope)
     kinds = {term.type.kind for term in terms}
-    operator = {exp.Greatest: "$max", exp.Least: "$min"}.get(type(node), "$ifNull")
+    operator = {"greatest": "$max", "least": "$min"}.get(node.key, "$ifNull")
     if operator == "$ifNull":
         exact = kinds <= {*NUMBERS, "interval", "bool"} or kinds == {"text"}
     else:

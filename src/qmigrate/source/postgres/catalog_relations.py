@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, text
+from sqlalchemy import Connection, text
 
 from qmigrate.catalog.selection import Name, select_tables
 from qmigrate.errors import UsageError
@@ -38,7 +38,7 @@ _IMMOVABLE = {
 }
 
 
-def union_all(connection: Connection, queries: list[str]) -> Iterator[Row[Any]]:
+def union_all(connection: Connection, queries: list[str]) -> Iterator[Any]:
     """In batches, since planning a UNION takes time that grows faster than its length."""
     for first in range(0, len(queries), _UNION_BATCH):
         query = " UNION ALL ".join(queries[first : first + _UNION_BATCH])
