@@ -31,7 +31,7 @@ class Claimant:
     @property
     def patience_ms(self) -> int:
         """A claim waits for any open transaction on its job, and the lease runs meanwhile."""
-        return round(1000 * min(max(self.lease_seconds / 4, 0.5), 3))
+        return round(1000 * min(max(self.lease_seconds / 4, 0.5), 2))
 
 
 class Commands:
