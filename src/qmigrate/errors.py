@@ -38,6 +38,10 @@ class WrongPhase(Unsafe):
     """The migration's phase does not allow this."""
 
 
+class LockBusy(Unsafe):
+    """Another session holds a lock that was needed, and did not let go in time."""
+
+
 class Unreachable(QmigrateError):
     """A database could not be reached."""
 

@@ -33,3 +33,9 @@ MaxRate = Annotated[
     float | None,
     typer.Option(min=1, metavar="ROWS", help="Read at most this many rows a second."),
 ]
+WaitTimeout = Annotated[
+    float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for running jobs.")
+]
+LockTimeout = Annotated[
+    float, typer.Option(min=0.01, metavar="SECONDS", help="How long to try for the source's locks.")
+]

@@ -5,10 +5,10 @@ from itertools import groupby
 
 from qmigrate.cli.output import print_table, say
 from qmigrate.codec.encoder import key_text
-from qmigrate.transfer.results import TableResult
+from qmigrate.transfer.results import MAX_NAMED, TableResult
 
 COPY_COUNTS = ("read", "written", "removed", "refused")
-COMPARE_COUNTS = ("read", "missing", "extra", "different", "expired", "refused")
+COMPARE_COUNTS = ("read", "missing", "extra", "different", "expired", "in_motion", "refused")
 
 _DIFFERENCES_SHOWN = 10  # for each collection; --json has more
 
@@ -29,14 +29,16 @@ def tables_json(tables: list[TableResult], counts: tuple[str, ...]) -> dict[str,
                 "fields": each.fields,
             }
             for table in tables
-            for each in table.differences
+            for each in table.differences[:MAX_NAMED]
         ],
     }
 
 
 def show_tables(tables: list[TableResult], counts: tuple[str, ...]) -> None:
     totals = {count: sum(getattr(table, count) for table in tables) for count in counts}
-    rare = {"removed", "expired"} | ({"refused"} if counts == COMPARE_COUNTS else set())
+    rare = {"removed", "expired", "in_motion"} | (
+        {"refused"} if counts == COMPARE_COUNTS else set()
+    )
     shown = [count for count in counts if totals[count] or count not in rare]
     rows = [[table.collection, *(getattr(table, count) for count in shown)] for table in tables]
     if len(tables) > 1:
@@ -51,15 +53,14 @@ def _show_refusals(table: TableResult) -> None:
     ordered = sorted(table.refusals, key=lambda each: (each.column or "", each.reason))
     for _, alike in groupby(ordered, lambda each: (each.column, each.reason)):
         for each in alike:
-            column = f", column {each.column}" if each.column else ""
-            say(f"Refused: {each.table}, key {each.key}{column}: {each.reason}.", "red")
+            say(f"Refused: {each}", "red")
         say(f"  Remedy: {each.remedy}.")
     if unnamed := table.refused - len(table.refusals):
         say(f"Refused: {unnamed:,} more rows for {table.collection}.", "red")
 
 
 def _show_differences(table: TableResult) -> None:
-    shown = table.differences[:_DIFFERENCES_SHOWN]
+    shown = [each for each in table.differences if each.kind != "expired"][:_DIFFERENCES_SHOWN]
     for each in shown:
         fields = f": {', '.join(each.fields)}" if each.fields else ""
         say(f"{each.kind}: {table.collection}, key {key_text(each.id)}{fields}", "red")

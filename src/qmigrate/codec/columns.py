@@ -24,6 +24,8 @@ _NOT_UTF8 = Problem(
     "the text is not valid UTF-8", "correct the row, or exclude this column in the plan"
 )
 _LOWER_BOUND = Problem("the array's subscripts do not start at 1")
+_JSON_NULL = Problem("in an array, a JSON null could not be told from SQL's NULL")
+_LISTS_IN_DIMENSIONS = Problem("the array's dimensions could not be told from its elements' own")
 _UNNAMED = b"\0"
 _int32_at = Struct(">i").unpack_from
 
@@ -104,6 +106,9 @@ def _arrays(sql_type: SqlType, cells: Cells, name: bytes) -> Encoded:
     shapes = [_shape(text) for text in dimensions.values()]
     counts = [prod(shape or (0,)) for shape in shapes]
     items = encode_column(_items(contents, counts), _UNNAMED, sql_type.element)
+    if sql_type.element.kind in ("json", "jsonb"):
+        nulls = [n for n, item in enumerate(items.elements) if item == bson.NULL + _UNNAMED]
+        items.problems |= dict.fromkeys(nulls, _JSON_NULL)
     ends = np.cumsum(counts)
 
     def arrays(parts: list[bytes]) -> list[bytes]:
@@ -121,7 +126,11 @@ def _arrays(sql_type: SqlType, cells: Cells, name: bytes) -> Encoded:
         ]
     for position, problem in items.problems.items():
         result.problems[int(ends.searchsorted(position, "right"))] = problem
-    result.problems |= {row: _LOWER_BOUND for row, shape in enumerate(shapes) if shape is None}
+    for row, shape in enumerate(shapes):
+        if shape is None:
+            result.problems[row] = _LOWER_BOUND
+        elif len(shape) > 1 and sql_type.element.kind in ("json", "jsonb", "array"):
+            result.problems[row] = _LISTS_IN_DIMENSIONS
     return result
 
 

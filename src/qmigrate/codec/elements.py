@@ -8,6 +8,8 @@ import bson
 from bson.codec_options import CodecOptions, DatetimeConversion
 from bson.raw_bson import RawBSONDocument
 
+from qmigrate.plan.model import EXACT
+
 DOUBLE, STRING, DOCUMENT, ARRAY, BINARY = b"\x01", b"\x02", b"\x03", b"\x04", b"\x05"
 OBJECT_ID, BOOL, DATE, NULL = b"\x07", b"\x08", b"\x09", b"\x0a"
 INT32, INT64, DECIMAL = b"\x10", b"\x12", b"\x13"
@@ -58,6 +60,9 @@ def id_element(document: bytes) -> bytes:
 def differing_fields(ours: bytes, theirs: bytes) -> list[str]:
     """Fields whose type or value differs. The order of fields does not count, at any depth."""
     left, right = _typed(RawBSONDocument(ours, RAW)), _typed(RawBSONDocument(theirs, RAW))
+    for fields in (left, right):
+        if isinstance(fields.get(EXACT), dict):
+            fields |= {f"{EXACT}.{field}": value for field, value in fields.pop(EXACT).items()}
     return [field for field in left | right if left.get(field) != right.get(field)]
 
 

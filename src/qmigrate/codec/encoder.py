@@ -34,12 +34,17 @@ class Refusal:
     reason: str
     remedy: str
 
+    def __str__(self) -> str:
+        column = f", column {self.column}" if self.column else ""
+        return f"{self.table}, key {self.key}{column}: {self.reason}."
+
 
 @dataclass(frozen=True)
 class Batch:
     documents: list[bytes]
     ids: list[bytes]  # each document's _id element
     refusals: list[Refusal]
+    addresses: list[bytes]  # of the rows, where the table has no key
 
 
 def encode_rows(layout: Layout, rows: Rows) -> Batch:
@@ -66,13 +71,14 @@ def encode_rows(layout: Layout, rows: Rows) -> Batch:
             if len(document) > MAX_DOCUMENT_BYTES:
                 sizes = {len(each.elements[row]): field for field, each in fields.items()}
                 problems[row] = (sizes[max(sizes)], _TOO_LARGE)
+    addresses = [] if key_parts else columns[-1].values()
     if not problems:
-        return Batch(documents, ids, [])
+        return Batch(documents, ids, [], addresses)
 
     def key(row: int) -> str:
         if unfit := [field for field, part in key_parts.items() if row in part.problems]:
             return _cell_text(cells[unfit[0]], row)
-        return key_text(ids[row]) if key_parts else f"at {_cell_text(columns[-1], row)}"
+        return key_text(ids[row]) if key_parts else f"at {addresses[row].decode()}"
 
     names = {slot.field: slot.column.name for slot in layout.slots}
     kept = [row for row in range(len(documents)) if row not in problems]
@@ -83,6 +89,7 @@ def encode_rows(layout: Layout, rows: Rows) -> Batch:
             Refusal(layout.table.label, key(row), names[field], problem.reason, problem.remedy)
             for row, (field, problem) in sorted(problems.items())
         ],
+        addresses and [addresses[row] for row in kept],
     )
 
 

@@ -73,7 +73,7 @@ def mongo_errors() -> Iterator[None]:
     try:
         yield
     except errors.PyMongoError as error:
-        raise translate_error(error) from error
+        raise translate_error(error) from None  # a traceback would show the server's text
 
 
 def translate_error(error: errors.PyMongoError) -> QmigrateError:

@@ -1,19 +1,28 @@
-"""What a SQL engine offers to the rest of qmigrate."""
+"""What a SQL engine offers for reading."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from qmigrate.catalog.layout import Layout, Rows
 from qmigrate.catalog.model import Catalog
-from qmigrate.plan.model import Selection
-from qmigrate.source.slices import Slice, Span
+from qmigrate.source.slices import Key, Slice, Span
+
+TextRow: TypeAlias = Mapping[str, str | None]  # SQL text by column; None is NULL
 
 BATCH_BYTES = 2 * 1024 * 1024  # a batch also ends here, which bounds a worker's memory
 
 
 class Reader(Protocol):
     def read(self, layout: Layout, part: Slice, batch_rows: int) -> Iterator[Rows]: ...
+
+    def unequal_fields(
+        self, layout: Layout, keys: list[Key], rows: Sequence[TextRow]
+    ) -> dict[int, tuple[str, ...]]:
+        """By position, the fields in which the database finds these rows unlike its own."""
+
+    def checksum(self, layout: Layout, rows: Sequence[TextRow] | None = None) -> int:
+        """The database's sum of hashes over these rows, or else over the table's."""
 
 
 class SharedSnapshot(Protocol):
@@ -40,10 +49,3 @@ class Snapshot(Protocol):
 
     def spans(self, layout: Layout, size: int) -> list[Span]:
         """Spans of about `size` bytes that hold each of the table's rows once."""
-
-
-class Source(Protocol):
-    def identity(self) -> str:
-        """The same for every URL and replica of one database, and for no other."""
-
-    def snapshot(self, selection: Selection) -> AbstractContextManager[Snapshot]: ...

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from bson.raw_bson import RawBSONDocument
+from xxhash import xxh3_64_intdigest
 
 from qmigrate.catalog.layout import Layout
 from qmigrate.codec.elements import differing_fields, id_element
 from qmigrate.codec.encoder import Batch, Refusal, key_text
 from qmigrate.plan.model import LEASE
-from qmigrate.runtime.client import Document
+from qmigrate.runtime.client import Database, Document
 from qmigrate.runtime.expiry import expired_filter, server_time
 from qmigrate.transfer.digest import Digest
 from qmigrate.transfer.results import Difference, TableResult
@@ -20,7 +21,13 @@ _DUPLICATE, _INVALID = 11000, 121
 def tally(layout: Layout, batch: Batch) -> TableResult:
     """What the encoder alone can tell."""
     read, refused = len(batch.documents) + len(batch.refusals), len(batch.refusals)
-    return TableResult(layout.name, read=read, refused=refused, refusals=list(batch.refusals))
+    return TableResult(
+        layout.name,
+        read=read,
+        refused=refused,
+        refusals=list(batch.refusals),
+        digest=Digest.of(batch.documents),
+    )
 
 
 def write_batch(
@@ -51,9 +58,8 @@ def write_batch(
     result.refused += len(failures)
     result.written = written - len(failures)
     result.present = len(batch.documents) - len(failures)
-    result.digest = Digest.of(
-        [each for each in batch.documents if each not in rejected] if rejected else batch.documents
-    )
+    if rejected:
+        result.digest = Digest.of([each for each in batch.documents if each not in rejected])
     return result
 
 
@@ -68,39 +74,44 @@ def compare_batch(
     result = tally(layout, batch)
     stored = set(through_failover()(target.fetch, [*batch.ids, *gone]))
     theirs = {id_element(document): document for document in stored.difference(batch.documents)}
-    missing = {}
+    missing, differences = {}, []
     for key, document in zip(batch.ids, batch.documents, strict=True):
         if document in stored:
             continue
         if key not in theirs:
             missing[key] = document
         elif fields := [f for f in differing_fields(document, theirs.pop(key)) if f != LEASE]:
-            result.differences.append(Difference("different", key, tuple(fields)))
-    result.different = len(result.differences)
+            differences.append(
+                Difference("different", key, tuple(fields), xxh3_64_intdigest(document))
+            )
+    expired = expired_ids(target.db, layout, list(missing.values())) if expiring else set()
+    differences += [
+        Difference("expired" if key in expired else "missing", key, (), xxh3_64_intdigest(document))
+        for key, document in missing.items()
+    ]
+    result.keep(differences + [Difference("extra", key) for key in gone if key in theirs])
     result.present = len(batch.documents) - len(missing)
-    if missing and expiring and layout.collection.ttl:
-        expired = expired_filter(layout.collection, server_time(target.collection.database))
-        for key in _matching(target, list(missing.values()), expired or {}):
-            del missing[key]
-            result.expired += 1
-    extra = [key for key in gone if key in theirs]
-    result.missing, result.extra = len(missing), len(extra)
-    result.differences += [Difference("missing", key) for key in missing]
-    result.differences += [Difference("extra", key) for key in extra]
     return result
 
 
-def _matching(target: Target, documents: list[bytes], condition: Document) -> list[bytes]:
-    """The _ids of those that MongoDB itself judges to match, without storing them."""
-    db, found = target.collection.database, []
+def expired_ids(db: Database, layout: Layout, documents: list[bytes]) -> set[bytes]:
+    """Of those that TTL would remove, as MongoDB itself judges without storing them."""
+    found: set[bytes] = set()
+    if not documents or not layout.collection.ttl:
+        return found
+    condition = expired_filter(layout.collection, server_time(db))
     raw = db.with_options(
         codec_options=db.codec_options.with_options(document_class=RawBSONDocument)
     )
     # A command must stay under 16 MiB, which only a batch's last row can threaten.
     for some in filter(None, (documents[:-1], documents[-1:])):
         literal = {"$literal": list(map(RawBSONDocument, some))}
-        pipeline = [{"$documents": literal}, {"$match": condition}, {"$project": {"_id": 1}}]
-        found += [id_element(bytes(each.raw)) for each in raw.aggregate(pipeline)]
+        pipeline: list[Document] = [
+            {"$documents": literal},
+            {"$match": condition},
+            {"$project": {"_id": 1}},
+        ]
+        found.update(id_element(bytes(each.raw)) for each in raw.aggregate(pipeline))
     return found
 
 

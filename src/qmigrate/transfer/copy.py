@@ -41,7 +41,10 @@ def copy(move: Move, *, overwrite: bool = False) -> Copied:
     with hold_lease(move.db, "copy") as mover:
         require_copyable(move, mover, overwrite)
         with move.source.snapshot(move.selection) as snapshot:
-            plan = begin_copy(move, mover, snapshot, overwrite)
+            require_unfenced(mover, snapshot)
+            plan = move.plan_to_copy(snapshot.catalog)
+            stop_feed(move, mover)
+            begin_copy(move, mover, plan, overwrite)
             tables = write_pass(
                 move.setting, snapshot, layouts_of(snapshot.catalog, plan), mover.token
             )
@@ -62,24 +65,31 @@ def require_copyable(move: Move, mover: Mover, overwrite: bool) -> None:
         move.require_same_source(mover.record, "Use another database, or add --overwrite.")
 
 
-def begin_copy(move: Move, mover: Mover, snapshot: Snapshot, overwrite: bool) -> Plan:
-    """Settle the plan, and record that its collections are about to change."""
-    if snapshot.fenced and snapshot.fenced == mover.record["id"]:
+def require_unfenced(mover: Mover, snapshot: Snapshot) -> None:
+    if snapshot.fenced == mover.record["id"]:
         raise Unsafe("A cutover is unfinished. Run `qmigrate cutover` or `qmigrate rollback`.")
-    plan = move.plan_to_copy(snapshot.catalog)
+
+
+def stop_feed(move: Move, mover: Mover) -> None:
+    if "feed" in mover.record:
+        # The phase changes first, so that `following` always has its feed.
+        mover.update(phase=Phase.COPIED if mover.phase is Phase.FOLLOWING else mover.phase)
+        move.source.feed(mover.record["id"], move.progress.step).drop()
+        mover.update(feed=None)
+
+
+def begin_copy(
+    move: Move, mover: Mover, plan: Plan, overwrite: bool, phase: Phase = Phase.COPYING
+) -> None:
+    """Record that the plan's collections are about to change, and make them ready."""
     names = [name for name, collection in plan.collections.items() if collection.table]
     if not overwrite:
         require_untouched(move.db, mover.record, names)
-    claim_collections(move, mover, names)
+    mover.update(phase=phase, source=move.identity, collections=names, digests=None)
     if move.stored:
         _drop_outdated_indexes(move.db, move.stored, plan)
     move.store_plan(plan)
     through_failover()(prepare_collections, move.db, plan)
-    return plan
-
-
-def claim_collections(move: Move, mover: Mover, names: list[str]) -> None:
-    mover.update(phase=Phase.COPYING, source=move.identity, collections=names, digests=None)
 
 
 def finish_copy(

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from qmigrate.codec.elements import OBJECT_ID
+
 Hashes: TypeAlias = NDArray[np.uint64]
 
 _AFTER_OBJECT_ID = 21  # a document's length, then its _id element
@@ -23,7 +25,9 @@ class Digest:
 
     @classmethod
     def of(cls, documents: list[bytes]) -> "Digest":
-        return cls(len(documents), sum(map(xxh3_64_intdigest, documents)) % 2**64)
+        keyless = documents and documents[0][4:5] == OBJECT_ID
+        hashes = content_hashes(documents) if keyless else hashes_of(documents)
+        return cls(len(documents), int(hashes.sum()))
 
     def __add__(self, other: "Digest") -> "Digest":
         return Digest(self.count + other.count, (self.total + other.total) % 2**64)

@@ -17,13 +17,13 @@ from qmigrate.runtime.phase import (
     read_record,
     records,
 )
-from qmigrate.source.engine import open_source
-from qmigrate.source.interface import Source
+from qmigrate.source.engine import Source, open_source
 from qmigrate.transfer.passes import Setting
 from qmigrate.transfer.results import SILENT, Progress
 from qmigrate.transfer.workers import Effort
 from qmigrate.translate.drift import drift
 from qmigrate.translate.infer import infer_plan
+from qmigrate.translate.queues import queue_findings
 
 _LISTED = 10
 
@@ -51,7 +51,11 @@ class Move:
         """A plan that was only inferred follows the source's schema; a person's does not."""
         chosen = self.given or (None if self.inferred else self.stored)
         if chosen is None:
-            return infer_plan(catalog)
+            plan = infer_plan(catalog)
+            for finding in queue_findings(catalog, plan, []):
+                if finding.kind in ("queue-assumed", "library") and plan != self.stored:
+                    self.progress.step(finding.detail)
+            return plan
         if differences := drift(catalog, chosen):
             raise PlanError(
                 listing("The plan does not fit the source:", differences), drift=differences

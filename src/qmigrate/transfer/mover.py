@@ -18,6 +18,7 @@ from qmigrate.runtime.client import Database, Document
 from qmigrate.runtime.phase import MIGRATION, RECORD_VERSION, Phase, read_record, records
 from qmigrate.transfer.target import through_failover
 
+FOLLOW = "copy --follow"  # the one command that gives way to another
 LEASE_SECONDS = 20
 _RENEW_SECONDS = 1
 
@@ -53,8 +54,7 @@ class Mover:
     def renew_until(self, done: threading.Event) -> None:
         while not done.wait(_RENEW_SECONDS):
             with suppress(errors.PyMongoError, LeaseTaken):  # the next write finds out
-                if self._change({"$currentDate": {"mover.seen": True}})["mover"].get("leave"):
-                    self.asked_to_leave.set()
+                self._change({"$currentDate": {"mover.seen": True}})
 
     def _change(self, changes: Document) -> Document:
         record: Document | None = through_failover()(
@@ -65,6 +65,8 @@ class Mover:
         )
         if record is None:
             raise LeaseTaken
+        if record["mover"].get("leave"):
+            self.asked_to_leave.set()
         return record
 
 
@@ -107,14 +109,19 @@ def _acquire(db: Database, command: str, relieve: str | None) -> Document:
                 "mover.token": holder and holder["token"],
                 "mover.seen": holder and holder["seen"],
             }
-            fresh = {"version": RECORD_VERSION, "phase": Phase.NONE, "id": secrets.token_hex(8)}
+            fresh = {
+                "version": RECORD_VERSION,
+                "phase": Phase.NONE,
+                "id": secrets.token_hex(8),
+                "term": 0,
+            }
             update: list[Document] = [
                 {
                     "$replaceWith": {
                         "$mergeObjects": [fresh, "$$ROOT", {"mover": {"$literal": ours}}]
                     }
                 },
-                {"$set": {"mover.seen": "$$NOW"}},
+                {"$set": {"mover.seen": "$$NOW", "term": {"$add": ["$term", 1]}}},
             ]
             with suppress(errors.DuplicateKeyError):  # another mover was quicker
                 record = records(db).find_one_and_update(

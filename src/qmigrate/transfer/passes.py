@@ -60,7 +60,7 @@ def write_pass(
         held = through_failover()(target.count)
         if held != result.present and layout.name not in empty:
             for ids in _strangers(target, keys):
-                check_lease(target.collection.database, lease)
+                check_lease(target.db, lease)
                 through_failover()(target.delete, ids)
                 result.removed += len(ids)
             held = through_failover()(target.count)

@@ -7,13 +7,15 @@ from qmigrate.codec.encoder import Refusal
 from qmigrate.transfer.digest import Digest
 
 MAX_NAMED = 1000  # for each collection; further rows are only counted
+EVERY = 2**62
 
 
 @dataclass(frozen=True)
 class Difference:
-    kind: Literal["missing", "extra", "different"]
+    kind: Literal["missing", "extra", "different", "expired"]
     id: bytes  # the _id element
     fields: tuple[str, ...] = ()
+    version: int = 0  # a hash of what the source held
 
 
 @dataclass
@@ -27,6 +29,7 @@ class TableResult:
     extra: int = 0
     different: int = 0
     expired: int = 0
+    in_motion: int = 0  # kept changing while following, so could not be judged
     present: int = 0  # rows that have a document, equal or not
     digest: Digest = field(default_factory=Digest)
     refusals: list[Refusal] = field(default_factory=list)
@@ -35,6 +38,15 @@ class TableResult:
     @property
     def unequal(self) -> int:
         return self.missing + self.extra + self.different + self.refused
+
+    def __str__(self) -> str:
+        return f"{self.collection}: {self.missing:,} missing, {self.extra:,} extra, {self.different:,} different"
+
+    def keep(self, differences: list[Difference]) -> None:
+        """Replace a complete list of differences, and count them again."""
+        self.differences = differences
+        for kind in ("missing", "extra", "different", "expired"):
+            setattr(self, kind, sum(each.kind == kind for each in differences))
 
     def add(self, other: "TableResult", most_differences: int = MAX_NAMED) -> None:
         for name, value in vars(other).items():

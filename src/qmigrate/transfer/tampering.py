@@ -15,7 +15,11 @@ def digest_records(results: Iterable[TableResult]) -> list[Document]:
     return [{"collection": each.collection, "digest": str(each.digest)} for each in results]
 
 
-def digest_collection(db: Database, name: str) -> Digest:
+def stored_digests(db: Database, names: list[str]) -> list[Document]:
+    return digest_records(TableResult(name, digest=_digest(db, name)) for name in names)
+
+
+def _digest(db: Database, name: str) -> Digest:
     return through_failover()(lambda: sum(map(Digest.of, Target(db, name).scan()), Digest()))
 
 
@@ -27,7 +31,7 @@ def require_untouched(db: Database, record: Document, names: Iterable[str]) -> N
 
     def check(name: str) -> None:
         if name in digests:
-            if str(digest_collection(db, name)) != digests[name]:
+            if str(_digest(db, name)) != digests[name]:
                 objections.append(f"{name} has changed since the last copy")
         elif name in existing and name not in claimed and not Target(db, name).is_empty():
             objections.append(f"{name} already holds documents")

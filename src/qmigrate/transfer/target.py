@@ -37,14 +37,14 @@ def through_failover() -> Retrying:
 
 class Target:
     def __init__(self, db: Database, name: str) -> None:
-        self.collection = db[name]
+        self.db, self.collection = db, db[name]
 
     def insert(self, documents: list[bytes]) -> list[Document]:
         """The server's write errors. The other documents are on a majority when this returns."""
         if not documents:
             return []
         # insert_many would spend more time on each document than the encoder does.
-        reply = self.collection.database.command(
+        reply = self.db.command(
             {
                 "insert": self.collection.name,
                 "documents": list(map(_Raw, documents)),
@@ -91,7 +91,7 @@ class Target:
     def drop_validator(self) -> None:
         # Without collMod the validator stays, and the rows that it rejects are refused by name.
         with suppress(errors.OperationFailure):
-            self.collection.database.command("collMod", self.collection.name, validator={})
+            self.db.command("collMod", self.collection.name, validator={})
 
 
 class _Raw(RawBSONDocument):

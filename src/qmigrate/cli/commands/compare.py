@@ -1,3 +1,7 @@
+from typing import Annotated
+
+import typer
+
 from qmigrate.cli.options import Json, MaxRate, PlanFile, SourceUrl, TargetUrl, Workers
 from qmigrate.cli.output import print_json, say
 from qmigrate.errors import CheckFailed
@@ -9,6 +13,10 @@ def compare(
     plan: PlanFile = None,
     workers: Workers = None,
     max_rate: MaxRate = None,
+    deep: Annotated[
+        bool,
+        typer.Option("--deep", help="Also decode every document, and let the source judge it."),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Check every row and field against its document."""
@@ -19,7 +27,7 @@ def compare(
     from qmigrate.transfer.workers import Effort
 
     with open_move(source, target, plan, Effort(workers, max_rate), ShownProgress()) as move:
-        tables = compare_rows(move)
+        tables = compare_rows(move, deep=deep)
     result = tables_json(tables, COMPARE_COUNTS)
     if not json:
         show_tables(tables, COMPARE_COUNTS)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import parse_qsl, quote, urlencode
 
 import psycopg
@@ -11,7 +11,10 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.rows import TupleRow
 
-from qmigrate.errors import AccessDenied, QmigrateError, Unreachable, Unsafe, UsageError
+from qmigrate.errors import AccessDenied, LockBusy, QmigrateError, Unreachable, UsageError
+
+if TYPE_CHECKING:
+    import sqlalchemy
 
 Connection: TypeAlias = psycopg.Connection[TupleRow]
 
@@ -71,19 +74,34 @@ def conninfo_of(url: str) -> str:
     return make_conninfo("", **(defaults | given))
 
 
-def connect(conninfo: str) -> Connection:
+def connect(conninfo: str, **options: Any) -> Connection:
     """In autocommit mode."""
-    connection = psycopg.connect(conninfo, autocommit=True, client_encoding="UTF8")
+    connection = psycopg.connect(conninfo, autocommit=True, client_encoding="UTF8", **options)
     if connection.info.server_version < OLDEST_VERSION * 10_000:
         connection.close()
         raise UsageError(f"This PostgreSQL is older than {OLDEST_VERSION}, which qmigrate needs.")
+    # No parameters: a replication connection takes none.
+    wanted = ", ".join(f"('{name}', '{value}')" for name, value in _SETTINGS.items())
     connection.execute(
-        "SELECT pg_catalog.set_config(name, value, false)"
-        " FROM ROWS FROM (pg_catalog.unnest(%s::text[]), pg_catalog.unnest(%s::text[]))"
-        " AS wanted (name, value) WHERE pg_catalog.current_setting(name, true) IS NOT NULL",
-        [list(_SETTINGS), list(_SETTINGS.values())],
+        f"SELECT pg_catalog.set_config(name, value, false) FROM (VALUES {wanted})"
+        " AS wanted (name, value) WHERE pg_catalog.current_setting(name, true) IS NOT NULL"
     )
     return connection
+
+
+@contextmanager
+def reflecting(connection: Connection) -> Iterator["sqlalchemy.Connection"]:
+    """The connection as SQLAlchemy's, which closes it. Begin a transaction only inside."""
+    import sqlalchemy  # worker processes never need it
+
+    engine = sqlalchemy.create_engine(
+        "postgresql+psycopg://", creator=lambda: connection, poolclass=sqlalchemy.NullPool
+    )
+    with engine.connect() as wrapped:
+        try:
+            yield wrapped
+        finally:
+            wrapped.invalidate()  # closes without a rollback, which a lost server would fail
 
 
 @contextmanager
@@ -105,7 +123,7 @@ def translate_error(error: psycopg.Error) -> QmigrateError:
             remedy = "This role would not see every row. Use one that has BYPASSRLS."
         return AccessDenied(f"PostgreSQL denied access: {message}. {remedy}")
     if isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected):
-        return Unsafe(
+        return LockBusy(
             "Another session holds or awaits a lock on a table, as ALTER and TRUNCATE do. "
             "Let it finish, then run the command again."
         )

@@ -1,16 +1,29 @@
 """One PostgreSQL database, behind the source interface."""
 
-from contextlib import AbstractContextManager, closing
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 
+from qmigrate.catalog.layout import Layout
 from qmigrate.plan.model import Selection
 from qmigrate.source.interface import Snapshot
-from qmigrate.source.postgres.connection import connect
+from qmigrate.source.live import Feed, Fence, WriteBack
+from qmigrate.source.postgres.connection import connect, postgres_errors, reflecting
+from qmigrate.source.postgres.feed import PostgresFeed
+from qmigrate.source.postgres.fence import PostgresFence
 from qmigrate.source.postgres.snapshot import take_snapshot
+from qmigrate.source.postgres.write_back import writing_back
 
 
 class PostgresSource:
     def __init__(self, conninfo: str) -> None:
         self._conninfo = conninfo
+
+    def errors(self) -> AbstractContextManager[None]:
+        return postgres_errors()
+
+    def require(self, option: str) -> None:
+        """PostgreSQL supports every option."""
 
     def identity(self) -> str:
         with closing(connect(self._conninfo)) as connection:
@@ -21,3 +34,37 @@ class PostgresSource:
 
     def snapshot(self, selection: Selection) -> AbstractContextManager[Snapshot]:
         return take_snapshot(self._conninfo, selection)
+
+    def feed(self, migration: str, say: Callable[[str], None]) -> Feed:
+        return PostgresFeed(self._conninfo, migration, say)
+
+    def fence(self, migration: str, term: int) -> AbstractContextManager[Fence]:
+        return self._fence(migration, term)
+
+    @contextmanager
+    def write_back(
+        self, migration: str, term: int, layouts: list[Layout], patience: float
+    ) -> Iterator[WriteBack]:
+        with (
+            self._fence(migration, term) as fence,
+            writing_back(fence, layouts, patience) as writer,
+        ):
+            yield writer
+
+    def was_committed(self, receipt: str) -> bool:
+        with closing(connect(self._conninfo)) as connection:
+            while True:
+                # After a crash, an id that never reached the log lies in the future.
+                ((status,),) = connection.execute(
+                    "SELECT CASE WHEN id < pg_current_xact_id() THEN pg_xact_status(id) END"
+                    " FROM CAST(%s::text AS xid8) AS id",
+                    [receipt],
+                )
+                if status != "in progress":
+                    return bool(status == "committed")
+                time.sleep(0.1)
+
+    @contextmanager
+    def _fence(self, migration: str, term: int) -> Iterator[PostgresFence]:
+        with closing(connect(self._conninfo)) as connection, reflecting(connection) as wrapped:
+            yield PostgresFence(connection, wrapped, migration, term)

@@ -26,6 +26,7 @@ class Grant(msgspec.Struct, frozen=True):
 class FenceRecord(msgspec.Struct, frozen=True):
     version: int
     migration: str  # the id of the migration that it serves
+    term: int  # of the lease that last worked on it; an earlier holder may not touch it
     closed: bool = False  # False while only new claims are blocked
     renames: tuple[tuple[Leaf, str], ...] = ()  # a table, and the name that it now has
     grants: tuple[Grant, ...] = ()
@@ -38,11 +39,14 @@ class FenceRecord(msgspec.Struct, frozen=True):
         names: dict[str, str] = {}
         for table, name in self.renames:
             names |= {table.name: name, f"{table.schema}.{table.name}": f"{table.schema}.{name}"}
-        tables = tuple(names.get(typed, typed) for typed in selection.tables)
-        return msgspec.structs.replace(selection, tables=tables)
+        return Selection(
+            schemas=selection.schemas,
+            tables=tuple(names.get(typed, typed) for typed in selection.tables),
+            exclude=tuple(names.get(typed, typed) for typed in selection.exclude),
+        )
 
     def former_names(self, catalog: Catalog) -> Catalog:
-        """The catalog as it was before the fence. Leaves keep the names that reach their rows."""
+        """The catalog as it was before the fence."""
         former = {(table.schema, name): table.name for table, name in self.renames}
 
         def restored(table: Table) -> Table:
@@ -51,7 +55,11 @@ class FenceRecord(msgspec.Struct, frozen=True):
                 for key in table.foreign_keys
             )
             name = former.get((table.schema, table.name), table.name)
-            return replace(table, name=name, foreign_keys=keys)
+            leaves = tuple(
+                Leaf(leaf.schema, former.get((leaf.schema, leaf.name), leaf.name))
+                for leaf in table.leaves
+            )
+            return replace(table, name=name, leaves=leaves, foreign_keys=keys)
 
         return replace(catalog, tables=tuple(map(restored, catalog.tables)))
 
@@ -65,3 +73,8 @@ def read_fence(connection: Connection) -> FenceRecord | None:
     if msgspec.json.decode(row[0])["version"] > FENCE_VERSION:
         raise Unsafe("A newer qmigrate fenced this database. Upgrade qmigrate.")
     return msgspec.json.decode(row[0], type=FenceRecord)
+
+
+def renamed_tables(connection: Connection) -> dict[Leaf, str]:
+    fence = read_fence(connection)
+    return fence.renamed if fence else {}

@@ -1,17 +1,16 @@
 """Reading slices with binary COPY."""
 
-import selectors
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 import psycopg
-from psycopg import pq
 
 from qmigrate.catalog.layout import Layout, Rows
 from qmigrate.catalog.tables import Leaf
 from qmigrate.errors import PlanError, Unreachable
-from qmigrate.source.interface import BATCH_BYTES
+from qmigrate.source.interface import BATCH_BYTES, TextRow
+from qmigrate.source.postgres import judge
 from qmigrate.source.postgres.connection import (
     Connection,
     connect,
@@ -19,10 +18,10 @@ from qmigrate.source.postgres.connection import (
     translate_error,
 )
 from qmigrate.source.postgres.select import literal, select_slice
-from qmigrate.source.slices import Slice
+from qmigrate.source.postgres.wire import flush, next_result, receive
+from qmigrate.source.slices import Key, Slice
 
 BEGIN_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
-STALL_SECONDS = 120
 
 # Users' conditions, and operators such as citext's, need more than pg_catalog.
 USERS_SEARCH_PATH = """
@@ -80,15 +79,21 @@ class PostgresReader:
                 "encoding, and the `rows`, `as` and `zone` that the plan gives it."
             ) from error
 
+    def unequal_fields(
+        self, layout: Layout, keys: list[Key], rows: Sequence[TextRow]
+    ) -> dict[int, tuple[str, ...]]:
+        return judge.unequal_fields(self._connection, self._renamed, layout, keys, rows)
+
+    def checksum(self, layout: Layout, rows: Sequence[TextRow] | None = None) -> int:
+        return judge.checksum(self._connection, self._renamed, layout, rows)
+
     def _copy(self, statement: str, batch_rows: int) -> Iterator[Rows]:
         # Straight on libpq: psycopg's own loop costs more for each row than encoding it does.
         pgconn = self._connection.pgconn
         # The extended protocol takes one statement only, whatever a plan's condition holds.
         pgconn.send_query_params(statement.encode(), None)
-        while pgconn.flush():
-            wait_for(pgconn, STALL_SECONDS, selectors.EVENT_WRITE)
-        if _result(pgconn) is None:
-            return
+        flush(pgconn)
+        next_result(pgconn)
         buffer, starts, next_message = bytearray(), [_HEADER_BYTES], pgconn.get_copy_data
         while True:
             size, message = next_message(1)
@@ -100,32 +105,10 @@ class PostgresReader:
                 buffer += message
                 starts.append(len(buffer))
             elif size == 0:
-                _receive(pgconn)
+                receive(pgconn)
             else:
                 break
-        while _result(pgconn):
+        while next_result(pgconn):
             pass
         if starts[:-2]:
             yield Rows(bytes(buffer), starts[:-2], self._checked)
-
-
-def wait_for(pgconn: pq.abc.PGconn, seconds: float, event: int = selectors.EVENT_READ) -> bool:
-    with selectors.PollSelector() as selector:
-        selector.register(pgconn.socket, event)
-        return bool(selector.select(seconds))
-
-
-def _receive(pgconn: pq.abc.PGconn) -> None:
-    if not wait_for(pgconn, STALL_SECONDS):
-        raise psycopg.OperationalError(f"it sent nothing for {STALL_SECONDS} seconds")
-    pgconn.consume_input()
-
-
-def _result(pgconn: pq.abc.PGconn) -> pq.abc.PGresult | None:
-    while pgconn.is_busy():
-        _receive(pgconn)
-    result = pgconn.get_result()
-    if result and result.status == pq.ExecStatus.FATAL_ERROR:
-        error = psycopg.errors.error_from_result(result)
-        raise error if error.sqlstate else psycopg.OperationalError("the connection was lost")
-    return result

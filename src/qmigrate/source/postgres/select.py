@@ -19,11 +19,24 @@ def literal(value: str) -> str:
     return sql.Literal(value).as_string()
 
 
+def present_name(leaf: Leaf, renamed: Mapping[Leaf, str]) -> str:
+    """A fence renames queue tables, while layouts go on using their former names."""
+    return quote(leaf.schema, renamed.get(leaf, leaf.name))
+
+
 def relation(table: Table, renamed: Mapping[Leaf, str]) -> str:
     """The table's rows: with its partitions', but without its inheritance children's."""
-    name = renamed.get(Leaf(table.schema, table.name), table.name)
-    only = "ONLY " if table.leaves == (Leaf(table.schema, name),) else ""
-    return only + quote(table.schema, name)
+    only = "" if table.partitioned else "ONLY "
+    return only + present_name(Leaf(table.schema, table.name), renamed)
+
+
+def leaf_name(alias: str, table: Table, renamed: Mapping[Leaf, str]) -> str:
+    """The name of the leaf that holds a row."""
+    cases = [
+        f"WHEN {literal(present_name(leaf, renamed))}::regclass THEN {literal(leaf.name)}"
+        for leaf in table.leaves
+    ]
+    return f"CASE {alias}.tableoid {' '.join(cases)} END" if cases else "''"
 
 
 def select_slice(layout: Layout, part: Slice, renamed: Mapping[Leaf, str]) -> str:
@@ -41,7 +54,7 @@ def select_slice(layout: Layout, part: Slice, renamed: Mapping[Leaf, str]) -> st
     outer = ""
     match part:
         case Span(leaf, start, end):
-            source = f"ONLY {quote(leaf.schema, leaf.name)}"
+            source = f"ONLY {present_name(leaf, renamed)}"
             conditions += [f"ctid >= '({start},0)'"] if start else []
             conditions += [f"ctid < '({end},0)'"] if end else []
         case Keys(keys):
@@ -54,8 +67,7 @@ def select_slice(layout: Layout, part: Slice, renamed: Mapping[Leaf, str]) -> st
     # The subquery keeps the joined tables' columns out of sight of the user's condition.
     inner = [quote(name) for name in joins.own_columns]
     if layout.tagged:
-        partition = "(SELECT relname FROM pg_class AS _q WHERE _q.oid = {}.tableoid)::text"
-        tag = partition.format(quote(table.name)) if collection.key else "ctid::text"
+        tag = leaf_name(quote(table.name), table, renamed) if collection.key else "ctid::text"
         inner.append(f"{tag} AS _qmigrate_tag")
     rows = (
         f"SELECT {', '.join(inner)} FROM {source} AS {quote(table.name)}"
@@ -68,20 +80,25 @@ def sent(slot: Slot, value: str) -> str:
     sql_type, options = slot.column.type, slot.options
     if options.as_ == "string":
         return _printed(value)
-    if options.zone and sql_type.kind == "timestamp":
-        value = f"({value} AT TIME ZONE {literal(options.zone)})"
     if options.as_ == "milliseconds":
-        number = f"extract(epoch FROM {value}) * 1000"
+        number = f"extract(epoch FROM {_wire(value, sql_type, options.zone)}) * 1000"
         return f"({number})::text" if options.exact else f"floor({number})::text"
     if options.as_:
         unit = "seconds" if options.as_ == "date" else "milliseconds"
         # Through text, because multiplying an interval would round through a double.
         return f"timestamptz 'epoch' + ({value}::numeric::text || ' {unit}')::interval"
-    return _wire(value, sql_type)
+    return _wire(value, sql_type, options.zone)
 
 
-def _wire(value: str, sql_type: SqlType) -> str:
+def typed(text: str, sql_type: SqlType) -> str:
+    """The value that this SQL text stands for. Money as text would depend on the locale."""
+    return f"{text}::numeric::money" if sql_type.kind == "money" else f"{text}::{sql_type.name}"
+
+
+def _wire(value: str, sql_type: SqlType, zone: str | None) -> str:
     match sql_type.kind, sql_type.element:
+        case "timestamp", _ if zone:
+            return f"({value} AT TIME ZONE {literal(zone)})"
         case "float32", _:
             return f"{value}::text::float8"
         case "money", _:
@@ -91,25 +108,31 @@ def _wire(value: str, sql_type: SqlType) -> str:
         case "other", _:
             return _printed(value)
         case "composite", _:
-            parts = [_wire(f"({value}).{quote(name)}", each) for name, each in sql_type.fields]
+            parts = [
+                _wire(f"({value}).{quote(name)}", each, zone) for name, each in sql_type.fields
+            ]
         case "range", SqlType() as element:
             bounds = (
                 f"CASE WHEN isempty({value}) THEN 'empty' ELSE"
                 f" CASE WHEN lower_inc({value}) THEN '[' ELSE '(' END ||"
                 f" CASE WHEN upper_inc({value}) THEN ']' ELSE ')' END END"
             )
-            parts = [_wire(f"lower({value})", element), _wire(f"upper({value})", element), bounds]
+            parts = [
+                _wire(f"lower({value})", element, zone),
+                _wire(f"upper({value})", element, zone),
+                bounds,
+            ]
         case "array", SqlType() as element:
-            parts = [f"coalesce(array_dims({value}), '')", _elements(value, element)]
+            parts = [f"coalesce(array_dims({value}), '')", _elements(value, element, zone)]
         case kind, _:
             return f"{value}::text" if kind in _AS_TEXT else value
     return _unless_null(value, f"ROW({', '.join(parts)})")
 
 
-def _elements(array: str, element: SqlType) -> str:
+def _elements(array: str, element: SqlType, zone: str | None) -> str:
     if element.kind in _AS_TEXT:
         return f"{array}::text[]"
-    if (each := _wire("u.item", element)) == "u.item":
+    if (each := _wire("u.item", element, zone)) == "u.item":
         return array
     return f"ARRAY(SELECT {each} FROM (SELECT unnest({array}) AS item) AS u)"
 
@@ -130,13 +153,13 @@ def _keys(table: Table, columns: tuple[str, ...], keys: list[Key], tagged: bool 
         sql.Literal(list(values)).as_string() + "::text[]" for values in zip(*keys, strict=True)
     ]
     names = [f"k{position}" for position in range(len(texts))]
-    typed = [
+    cells = [
         f"{name}::{table.column(column).type.name} AS {quote(column)}"
         for name, column in zip(names, columns, strict=False)
     ]
     if tagged and len(names) > len(columns):
-        typed.append(f"{names[-1]} AS _qmigrate_tag")
-    return f"SELECT {', '.join(typed)} FROM unnest({', '.join(texts)}) AS k ({', '.join(names)})"
+        cells.append(f"{names[-1]} AS _qmigrate_tag")
+    return f"SELECT {', '.join(cells)} FROM unnest({', '.join(texts)}) AS k ({', '.join(names)})"
 
 
 def _among(values: Iterable[str], table: Table, columns: tuple[str, ...], keys: list[Key]) -> str:

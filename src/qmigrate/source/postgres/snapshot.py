@@ -1,9 +1,7 @@
 """Holding one snapshot of every table, and cutting tables into ranges of blocks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-
-from sqlalchemy import NullPool, create_engine
 
 from qmigrate.catalog.layout import Layout
 from qmigrate.catalog.model import Catalog
@@ -11,10 +9,10 @@ from qmigrate.catalog.tables import Leaf
 from qmigrate.errors import Unsafe
 from qmigrate.plan.model import Selection
 from qmigrate.source.postgres.catalog import read_catalog
-from qmigrate.source.postgres.connection import Connection, connect
+from qmigrate.source.postgres.connection import Connection, connect, reflecting
 from qmigrate.source.postgres.fence_record import FenceRecord, read_fence
 from qmigrate.source.postgres.reader import BEGIN_SNAPSHOT, ExportedSnapshot
-from qmigrate.source.postgres.select import literal, quote
+from qmigrate.source.postgres.select import literal, present_name
 from qmigrate.source.slices import Span
 
 _LEAVES = """
@@ -32,9 +30,11 @@ class PostgresSnapshot:
     ) -> None:
         self.catalog = fence.former_names(catalog) if fence else catalog
         self.fenced = fence.migration if fence else None
-        self._extents = _hold(connection, [leaf for t in catalog.tables for leaf in t.leaves])
+        renamed = fence.renamed if fence else {}
+        leaves = [leaf for table in self.catalog.tables for leaf in table.leaves]
+        self._extents = _hold(connection, leaves, renamed)
         ((name,),) = connection.execute("SELECT pg_export_snapshot()")
-        self.shared = ExportedSnapshot(conninfo, name, fence.renamed if fence else {})
+        self.shared = ExportedSnapshot(conninfo, name, renamed)
 
     def size(self, layout: Layout) -> int:
         return sum(self._extents[leaf][1] for leaf in layout.table.leaves)
@@ -54,35 +54,25 @@ class PostgresSnapshot:
 def take_snapshot(
     conninfo: str, selection: Selection, exported: str | None = None
 ) -> Iterator[PostgresSnapshot]:
-    with closing(connect(conninfo)) as connection:
-        engine = create_engine(
-            "postgresql+psycopg://", creator=lambda: connection, poolclass=NullPool
-        )
-        with engine.connect() as reflecting:
-            adopt = f"; SET TRANSACTION SNAPSHOT {literal(exported)}" if exported else ""
-            connection.execute(BEGIN_SNAPSHOT + adopt)
-            fence = read_fence(connection)
-            catalog = read_catalog(
-                reflecting, fence.present_names(selection) if fence else selection
-            )
-            try:
-                yield PostgresSnapshot(connection, conninfo, catalog, fence)
-            finally:
-                reflecting.invalidate()  # closes without a rollback, which a lost server would fail
+    with closing(connect(conninfo)) as connection, reflecting(connection) as wrapped:
+        adopt = f"; SET TRANSACTION SNAPSHOT {literal(exported)}" if exported else ""
+        connection.execute(BEGIN_SNAPSHOT + adopt)
+        fence = read_fence(connection)
+        catalog = read_catalog(wrapped, fence.present_names(selection) if fence else selection)
+        yield PostgresSnapshot(connection, conninfo, catalog, fence)
 
 
-def lock_tables(connection: Connection, leaves: Iterable[Leaf], mode: str) -> None:
-    if names := ", ".join(f"ONLY {quote(leaf.schema, leaf.name)}" for leaf in leaves):
-        connection.execute(f"LOCK TABLE {names} IN {mode} MODE")
-
-
-def _hold(connection: Connection, leaves: list[Leaf]) -> dict[Leaf, tuple[int, int]]:
+def _hold(
+    connection: Connection, leaves: list[Leaf], renamed: Mapping[Leaf, str]
+) -> dict[Leaf, tuple[int, int]]:
     """Keep rewrites out, and measure each leaf in blocks and bytes.
 
     After TRUNCATE or a rewriting ALTER, an older snapshot reads no rows and gets no error.
     """
-    lock_tables(connection, leaves, "ACCESS SHARE")
-    rows = connection.execute(_LEAVES, [[quote(leaf.schema, leaf.name) for leaf in leaves]])
+    names = [present_name(leaf, renamed) for leaf in leaves]
+    if names:
+        connection.execute(f"LOCK TABLE ONLY {', ONLY '.join(names)} IN ACCESS SHARE MODE")
+    rows = connection.execute(_LEAVES, [names])
     extents = {}
     for leaf, (blocks, size, untouched) in zip(leaves, rows, strict=True):
         if not untouched:
