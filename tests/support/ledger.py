@@ -16,7 +16,8 @@ SCHEMA = """
     CREATE TABLE jobs (
         id bigserial PRIMARY KEY,
         ticket int NOT NULL UNIQUE,
-        status text NOT NULL DEFAULT 'pending' CHECK (status IN ('pending', 'running', 'done', 'failed')),
+        status text NOT NULL DEFAULT 'pending' CHECK (status IN ('pending', 'running', 'done',
+            'failed')),
         worker text,
         created_at timestamptz NOT NULL DEFAULT now(),
         claimed_at timestamptz
@@ -25,7 +26,8 @@ SCHEMA = """
 """
 CLAIM = """
     UPDATE jobs SET status = 'running', claimed_at = now(), worker = 'sql' WHERE id IN (
-        SELECT id FROM jobs WHERE status = 'pending' ORDER BY created_at LIMIT 5 FOR UPDATE SKIP LOCKED
+        SELECT id FROM jobs WHERE status = 'pending' ORDER BY created_at LIMIT 5
+            FOR UPDATE SKIP LOCKED
     ) RETURNING id, ticket
 """
 

@@ -94,7 +94,8 @@ class Time(Type):
             return DatetimeMS(FIRST if printed[0] == "-" else LAST), printed
         whole, rest = source.rows(
             f"SELECT extract(epoch FROM date_trunc('second', v::timestamp)),"
-            f" extract(microseconds FROM v::timestamp)::int %% 1000000 FROM CAST(%s AS {self.name}) v",
+            f" extract(microseconds FROM v::timestamp)::int %% 1000000 FROM CAST(%s AS "
+            f"{self.name}) v",
             [printed],
         )[0]
         milliseconds = int(whole) * 1000 + rest // 1000
@@ -132,7 +133,8 @@ class Array(Type):
 def printed_by(source, expression, type_name, value):
     return source.value(
         f"SELECT CASE WHEN num_nulls(part) = 0 THEN format('%%s', part) END"
-        f" FROM (SELECT {expression} AS part FROM (SELECT %s::text::{type_name} AS v) AS given) AS parts",
+        f" FROM (SELECT {expression} AS part FROM (SELECT %s::text::{type_name} AS v) AS given) "
+        f"AS parts",
         [value],
     )
 
@@ -213,7 +215,8 @@ INTERVAL = Parts(
         "months": ("(extract(year FROM v) * 12 + extract(month FROM v))::int", INT),
         "days": ("extract(day FROM v)::int", INT),
         "microseconds": (
-            "((extract(hour FROM v) * 60 + extract(minute FROM v)) * 60000000 + extract(microseconds FROM v))::bigint",
+            "((extract(hour FROM v) * 60 + extract(minute FROM v)) * 60000000 + "
+            "extract(microseconds FROM v))::bigint",
             BIGINT,
         ),
     },

@@ -19,7 +19,8 @@ from support.databases import SqlDatabase
 from support.moves import following, leftovers
 
 ITEMS = """
-    CREATE TABLE items (id int PRIMARY KEY, code text UNIQUE, payload text, twice int GENERATED ALWAYS AS (id * 2) STORED);
+    CREATE TABLE items (id int PRIMARY KEY, code text UNIQUE, payload text,
+        twice int GENERATED ALWAYS AS (id * 2) STORED);
     ALTER TABLE items ALTER payload SET STORAGE EXTERNAL;
     INSERT INTO items SELECT n, 'code ' || n FROM generate_series(1, 100) AS n;
 """
@@ -27,7 +28,8 @@ ITEMS = """
 
 def test_every_kind_of_change_arrives(source, target, target_url):
     source.execute(f"""{ITEMS}
-        CREATE TABLE parts (id int, region text, PRIMARY KEY (id, region)) PARTITION BY LIST (region);
+        CREATE TABLE parts (id int, region text, PRIMARY KEY (id, region))
+            PARTITION BY LIST (region);
         CREATE TABLE parts_n PARTITION OF parts FOR VALUES IN ('n');
         CREATE TABLE parts_s PARTITION OF parts FOR VALUES IN ('s');
         INSERT INTO parts VALUES (1, 'n'), (2, 'n'), (3, 's');
@@ -46,7 +48,8 @@ def test_every_kind_of_change_arrives(source, target, target_url):
             "UPDATE items SET payload = repeat('p', 65536) WHERE id = 1",
             "UPDATE items SET code = 'status alone' WHERE id = 1",
             "UPDATE items SET id = -1 WHERE id = 1",
-            "UPDATE items SET code = 'x' WHERE id = 2; UPDATE items SET code = 'code 2' WHERE id = 3;"
+            "UPDATE items SET code = 'x' WHERE id = 2; UPDATE items SET code = 'code 2' WHERE id "
+            "= 3;"
             "UPDATE items SET code = 'code 3' WHERE id = 2",
             "UPDATE parts SET region = 's' WHERE id = 1",
             "TRUNCATE parts_n",
@@ -54,7 +57,8 @@ def test_every_kind_of_change_arrives(source, target, target_url):
             "UPDATE ticks SET at = at + '1 microsecond'",
             "ALTER TABLE rewritten ALTER n TYPE int USING n + 1",
             "CREATE INDEX ON items (payload) WHERE false; CREATE TEMPORARY TABLE scratch (x int)",
-            "INSERT INTO items SELECT generate_series(1000, 21000); DELETE FROM items WHERE id > 20000",
+            "INSERT INTO items SELECT generate_series(1000, 21000); DELETE FROM items WHERE id > "
+            "20000",
         ):
             source.execute(change)
             wait_for_follower(target)
@@ -111,7 +115,8 @@ def test_tables_that_cannot_be_followed_keep_working_and_are_levelled(source, ta
     with following(source.url, target, target_url) as follower:
         for table in tables:
             source.execute(
-                f"INSERT INTO {table} VALUES (1, 1), (2, 2); UPDATE {table} SET n = 7; DELETE FROM {table} WHERE id = 1"
+                f"INSERT INTO {table} VALUES (1, 1), (2, 2); UPDATE {table} SET n = 7; DELETE "
+                f"FROM {table} WHERE id = 1"
             )
         run("compare", source.url, target_url)
         run("cutover", source.url, target_url)

@@ -17,10 +17,12 @@ SHOP = """
         id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, email varchar(9) NOT NULL UNIQUE,
         boss bigint REFERENCES users, notes json, seen timestamptz, balance numeric(6, 2)
     );
-    CREATE TABLE orders (id serial PRIMARY KEY, user_id bigint NOT NULL REFERENCES users ON DELETE CASCADE);
+    CREATE TABLE orders (id serial PRIMARY KEY, user_id bigint NOT NULL REFERENCES users ON
+        DELETE CASCADE);
     CREATE TABLE log (line text);
     INSERT INTO users (email, notes, seen) VALUES
-        ('a', '{ "kept":  1.0 }', '2026-01-01 00:00:00.000123Z'), ('b', NULL, NULL), ('c', NULL, NULL);
+        ('a', '{ "kept":  1.0 }', '2026-01-01 00:00:00.000123Z'), ('b', NULL, NULL), ('c', NULL,
+            NULL);
     INSERT INTO orders (user_id) VALUES (1), (2), (2);
     INSERT INTO log VALUES ('twice'), ('twice'), ('once');
 """
@@ -40,8 +42,10 @@ def phase(target):
 def test_changes_are_counted_and_kept_unless_they_are_written_back(shop, target, target_url):
     run("cutover", shop.url, target_url)
     shop.execute("""
-        CREATE FUNCTION complain() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'fired'; END $$;
-        CREATE TRIGGER loud BEFORE INSERT OR UPDATE OR DELETE ON users FOR EACH ROW EXECUTE FUNCTION complain();
+        CREATE FUNCTION complain() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'fired';
+        END $$;
+        CREATE TRIGGER loud BEFORE INSERT OR UPDATE OR DELETE ON users
+            FOR EACH ROW EXECUTE FUNCTION complain();
         ALTER TABLE users ENABLE ALWAYS TRIGGER loud
     """)
     store = qmigrate.connect(target)

@@ -26,7 +26,8 @@ def test_keys_partitions_and_inheritance(source, target, target_url):
         CREATE TABLE pairs (b int, a text, PRIMARY KEY (a, b));
         INSERT INTO pairs VALUES (1, 'x');
         CREATE TABLE ticks (at timestamptz PRIMARY KEY);
-        INSERT INTO ticks VALUES ('1970-01-01 00:00:00.0001Z'), ('1970-01-01 00:00:00.0009Z'), ('infinity');
+        INSERT INTO ticks VALUES ('1970-01-01 00:00:00.0001Z'), ('1970-01-01 00:00:00.0009Z'),
+            ('infinity');
         CREATE TABLE paths (steps int[] PRIMARY KEY);
         INSERT INTO paths VALUES ('{1,2}'), ('{2,3}');
         CREATE TABLE log (line text);
@@ -70,7 +71,8 @@ def test_keys_partitions_and_inheritance(source, target, target_url):
 def test_names_stay_text(source, target, target_url):
     source.execute("""
         CREATE SCHEMA "Ünï";
-        CREATE TABLE "Ünï"."[red]a""; --%s" ("k'%(x)s" int PRIMARY KEY, "日本" text, t text, "a.b" int, "$c" int, _id int);
+        CREATE TABLE "Ünï"."[red]a"";
+        --%s" ("k'%(x)s" int PRIMARY KEY, "日本" text, t text, "a.b" int, "$c" int, _id int);
         INSERT INTO "Ünï"."[red]a""; --%s" VALUES (1, '語', '$x', 2, 3, 4)
     """)
     result = run("copy", source.url, target_url)
@@ -91,7 +93,8 @@ def test_two_tables_never_share_a_collection(source, target, target_url):
 
 def test_two_rows_never_share_an_id(source, target, target_url):
     source.execute(
-        "CREATE TABLE days (day date PRIMARY KEY); INSERT INTO days VALUES ('infinity'), ('12000-01-01')"
+        "CREATE TABLE days (day date PRIMARY KEY); INSERT INTO days VALUES ('infinity'), "
+        "('12000-01-01')"
     )
     for _ in range(2):
         assert "same _id" in run("copy", source.url, target_url, code=1).stdout
@@ -120,7 +123,8 @@ def test_bytes_that_are_not_text_refuse_only_their_row(new_source, target, targe
 
 def test_nulls_are_distinct_under_a_unique_index(source, target, target_url):
     source.execute("""
-        CREATE TABLE tasks (id int PRIMARY KEY, queue text NOT NULL, dedupe_key text, UNIQUE (queue, dedupe_key));
+        CREATE TABLE tasks (id int PRIMARY KEY, queue text NOT NULL, dedupe_key text,
+            UNIQUE (queue, dedupe_key));
         INSERT INTO tasks VALUES (1, 'q', NULL), (2, 'q', NULL), (3, 'q', 'k')
     """)
     run("copy", source.url, target_url)

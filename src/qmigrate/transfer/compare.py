@@ -75,7 +75,8 @@ def compare_in_motion(
 ) -> list[TableResult]:
     """While a follower writes. A difference stands only if the row itself stood still.
 
-    Rows that never do are counted as in motion; the feed names them again, so a cutover rechecks them.
+    Rows that never do are counted as in motion;
+    the feed names them again, so a cutover rechecks them.
     """
     with move.source.snapshot(move.selection) as snapshot:
         plan = move.plan_to_check(snapshot.catalog)

@@ -215,7 +215,8 @@ class _Cutover:
         deadline = time.monotonic() + choices.wait_seconds
         if running := fence.running(self._queues):
             self._say(
-                f"New claims are blocked. Waiting for {sum(each.count for each in running):,} running jobs"
+                f"New claims are blocked. Waiting for {sum(each.count for each in running):,} "
+                f"running jobs"
             )
         while running and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -231,7 +232,8 @@ class _Cutover:
                 "writes but not SELECT ... FOR UPDATE."
             )
         self.handed.notes += [
-            f"No field of {queue.layout.name} tells a running job: one that runs in SQL now runs again."
+            f"No field of {queue.layout.name} tells a running job: one that runs in SQL now runs "
+            f"again."
             for queue in self._queues
             if not queue.running
         ]

@@ -103,7 +103,8 @@ class Follower:
             if report and started > reported + _SECONDS_BETWEEN_REPORTS:
                 reported, retained = started, self._record["retained_bytes"] / 1e6
                 say(
-                    f"Following: lag {lag:.2f} s, {self.applied:,} changed rows, {retained:,.1f} MB of WAL retained"
+                    f"Following: lag {lag:.2f} s, {self.applied:,} changed rows, {retained:,.1f} "
+                    f"MB of WAL retained"
                 )
             time.sleep(max(0, (_BUSY_SECONDS if self.applied > before else _IDLE_SECONDS) - lag))
 

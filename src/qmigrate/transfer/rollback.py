@@ -152,7 +152,8 @@ class _Return:
             for layout in layouts if changed else ():
                 if writer.count(layout) < move.setting.target(layout).count():
                     raise CheckFailed(
-                        f"A cascade in SQL would remove rows that {layout.name} still holds, so nothing "
+                        f"A cascade in SQL would remove rows that {layout.name} still holds, so "
+                        f"nothing "
                         "was changed. `qmigrate verify --data` names such orphans."
                     )
             writer.advance_sequences(read_counters(move.db))
@@ -166,7 +167,8 @@ class _Return:
             return False
         if stored_digests(self._move.db, [each["collection"] for each in at_cutover]) != at_cutover:
             raise Unsafe(
-                "The source was not fenced, and both sides have changed since the cutover, so neither "
+                "The source was not fenced, and both sides have changed since the cutover, so "
+                "neither "
                 "can be brought level with the other. After a rehearsal, drop the MongoDB database."
             )
         return True

@@ -72,5 +72,6 @@ def cutover(
     )
     say(f"MongoDB {'already ' * handed.already_live}owns the jobs.{pause}", "green")
     say(
-        "Next: point the application and its workers at MongoDB. `qmigrate rollback` is the way back."
+        "Next: point the application and its workers at MongoDB. `qmigrate rollback` is the way "
+        "back."
     )

@@ -25,7 +25,8 @@ _READINESS = """
            (SELECT count(*) FROM pg_replication_slots WHERE slot_name <> %s),
            current_setting('max_wal_senders')::int,
            rolsuper OR rolreplication
-               OR EXISTS (SELECT FROM pg_roles WHERE rolname = 'rds_replication' AND pg_has_role(oid, 'USAGE')),
+               OR EXISTS (SELECT FROM pg_roles WHERE rolname = 'rds_replication'
+                   AND pg_has_role(oid, 'USAGE')),
            has_database_privilege(current_database(), 'CREATE')
     FROM pg_roles WHERE rolname = current_user
 """
@@ -101,7 +102,8 @@ class PostgresFeed:
             leaves = [quote(s.leaf.schema, s.leaf.name) for s in _covered(connection, layouts)]
             tables = f"FOR TABLE ONLY {', ONLY '.join(leaves)}" if leaves else ""
             connection.execute(
-                f"CREATE PUBLICATION {self._name} {tables} WITH (publish = 'insert, update, delete')"
+                f"CREATE PUBLICATION {self._name} {tables} WITH (publish = 'insert, update, "
+                f"delete')"
             )
         with closing(connect(self._conninfo, replication="database")) as sender:
             sender.execute("SET lock_timeout = 0")
@@ -136,7 +138,8 @@ class PostgresFeed:
                 reraise=True,
             )(
                 connection.execute,
-                "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = %s",
+                "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE "
+                "slot_name = %s",
                 [self._name],
             )
             connection.execute(f"DROP PUBLICATION IF EXISTS {self._name}")

@@ -41,7 +41,8 @@ _KEYS_NAMED = 10
 _REFUSE = f"""
     CREATE SCHEMA {SCHEMA};
     CREATE FUNCTION {SCHEMA}.refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-        RAISE EXCEPTION 'qmigrate: %', TG_ARGV[0] USING ERRCODE = 'object_not_in_prerequisite_state';
+        RAISE EXCEPTION 'qmigrate: %', TG_ARGV[0] USING ERRCODE =
+            'object_not_in_prerequisite_state';
     END $$
 """
 # A statement trigger fires only on the table that is named, so each partition needs its own.
@@ -177,7 +178,8 @@ class PostgresFence:
     def lifted(self, layouts: list[Layout], patience: float) -> Iterator[None]:
         """A transaction in which the fence is gone, and these tables are ours alone."""
         fenced = self.connection.execute(
-            "SELECT DISTINCT tgrelid::regclass::text FROM pg_trigger JOIN pg_proc AS p ON p.oid = tgfoid"
+            "SELECT DISTINCT tgrelid::regclass::text FROM pg_trigger JOIN pg_proc AS p ON p.oid "
+            "= tgfoid"
             " WHERE p.pronamespace = to_regnamespace(%s)",
             [SCHEMA],
         )

@@ -33,7 +33,8 @@ def unequal_fields(
         for slot, each in zip(slots, _judged_given(slots), strict=True)
     )
     query = (
-        f"SELECT position - 1, differs FROM (SELECT d.position, ARRAY[{differs}] AS differs FROM {given}"
+        f"SELECT position - 1, differs FROM (SELECT d.position, ARRAY[{differs}] AS differs FROM "
+        f"{given}"
         f" LEFT JOIN {relation(table, renamed)} AS t ON {' AND '.join(same_key)}) AS judged"
         " WHERE true = ANY (differs)"
     )

@@ -132,7 +132,8 @@ class _Step:
         if self.action == "insert":
             return (
                 f"INSERT INTO {quote(table.schema, table.name)} ({', '.join(values)})"
-                f" OVERRIDING SYSTEM VALUE SELECT {', '.join(value for _, value in values.values())}"
+                f" OVERRIDING SYSTEM VALUE SELECT "
+                f"{', '.join(value for _, value in values.values())}"
                 f" FROM _qmigrate_edits AS e WHERE {ours} ORDER BY e.number"
             )
         same = [
