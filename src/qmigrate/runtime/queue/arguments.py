@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
 from qmigrate.errors import UsageError
-from qmigrate.plan.model import EXACT, LEASE
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.fields import Fields
@@ -97,18 +96,18 @@ class Arguments:
     def results(self, fields: Mapping[str, Any]) -> Document:
         """What `complete` may store. References and copies are for `store.update` to keep."""
         collection = self._terms.collection
-        guarded = {"_id", EXACT, LEASE, *collection.owners, *self._queue.done.set}
+        guarded = {"_id", *self._queue.done.set}
         guarded.update(map(collection.field_of, collection.key))
         guarded.update(name for link in collection.references.values() for name in link.fields)
-        for field in fields:
-            if field in guarded or "." in field or field.startswith("$"):
+        for field in map(self._fields.resolve, fields):
+            if field in guarded:
                 raise UsageError(f"`complete` cannot set {field!r}. Use store.update for it.")
-        return {field: self._fields.convert(field, value) for field, value in fields.items()}
+        return self._fields.assignments(fields)
 
     def _time(self, field: str, moment: datetime) -> datetime | float:
         if not self._terms.is_epoch(field):
             return moment
-        number = moment.timestamp() * (1 if self._queue.epoch == "seconds" else 1000)
+        number = moment.timestamp() * (1000 if self._terms.in_milliseconds(field) else 1)
         return int(number) if self._terms.type_of(field) in ("int", "long") else number
 
 

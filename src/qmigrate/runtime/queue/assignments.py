@@ -15,6 +15,7 @@ from qmigrate.runtime.queue.terms import Terms, in_seconds
 LEASE_VERSION = 1
 REMOVE = "$$REMOVE"
 _LONGEST_ERROR = 4000
+_MAY_HAVE_REMAINDER = ("date", "day", "array", "object")
 
 Pipeline = list[Document]
 
@@ -58,8 +59,15 @@ class Assignments:
     def end(
         self, state: State, error: str | None = None, fields: Mapping[str, Any] | None = None
     ) -> Pipeline:
-        given = {name: literal(value) for name, value in (fields or {}).items()}
-        return self._enter(state, given | {LEASE: REMOVE}, error)
+        """`fields` are by path, with a date's remainder under _exact."""
+        values: Document = {LEASE: REMOVE}
+        remainders: Document = {}
+        for path, value in (fields or {}).items():
+            if not path.startswith(f"{EXACT}."):
+                values[path] = literal(value)
+            elif value is not None:
+                remainders[path] = literal(value)
+        return self._enter(state, values, error) + ([{"$set": remainders}] if remainders else [])
 
     def give_up(self, error: str | None) -> Pipeline:
         assert self._queue.failed
@@ -145,7 +153,7 @@ class Assignments:
 
     def _forget_remainders(self, fields: Iterable[str]) -> Document:
         """A field's leftover microseconds do not belong to its new value."""
-        stale = [name for name in fields if self._terms.type_of(name) in ("date", "day")]
+        stale = [name for name in fields if self._terms.type_of(name) in _MAY_HAVE_REMAINDER]
         if not stale:
             return {}
         entries = {"$objectToArray": f"${EXACT}"}

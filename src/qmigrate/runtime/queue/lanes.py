@@ -122,7 +122,7 @@ class AsyncLanes(Lanes):
             while not self._closing.is_set() and (job := self._buffer.get_nowait()):
                 # A task for each job, so that its context and its cancellation stay its own.
                 await asyncio.wait([asyncio.create_task(self._handle(job))])
-        self._tasks.discard(asyncio.current_task())  # type: ignore[arg-type]
+        self._tasks.discard(asyncio.current_task())
 
     async def _handle(self, job: Job) -> None:
         began = time.monotonic()

@@ -60,7 +60,7 @@ class Order:
         page: list[Document] = [*([{"$skip": skip}] if skip else []), {"$limit": limit}]
         if len(self.tiers) == len(conditions) == 1:
             return [{"$match": conditions[0]}, {"$sort": self.sort}, *page]
-        first, *others = (
+        branches: list[list[Document]] = [
             [
                 {"$match": all_of(condition, tier.filter)},
                 {"$sort": self.sort},
@@ -68,7 +68,8 @@ class Order:
                 *([{"$set": tier.ranks}] if tier.ranks else []),
             ]
             for condition, tier in product(conditions, self.tiers)
-        )
+        ]
+        first, *others = branches
         unions = [{"$unionWith": {"coll": self._collection, "pipeline": rest}} for rest in others]
         return [*first, *unions, {"$sort": self._merged_sort}, *page]
 

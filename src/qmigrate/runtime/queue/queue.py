@@ -12,6 +12,7 @@ from pymongo.client_session import ClientSession
 
 from qmigrate.errors import QmigrateError, UsageError
 from qmigrate.plan.model import LEASE
+from qmigrate.runtime import deletes
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.queue.arguments import Arguments, Route, checked_count, checked_seconds
 from qmigrate.runtime.queue.claimants import WorkerId, new_claimant, own_id
@@ -203,7 +204,7 @@ class Queue:
         return bool(self.retry_failed(among([self.arguments.key(key)])))
 
     def retry_failed(self, where: Mapping[str, Any] | None = None) -> int:
-        """As `retry`, for the failed jobs that match a filter. One whose twin waits stays failed."""
+        """As `retry`, for failed jobs that match a filter. One whose twin waits stays failed."""
         failed = self.description.failed
         if not failed or failed.delete or not failed.filter:
             raise UsageError(
@@ -276,8 +277,8 @@ class Queue:
         if not matched:
             job.safe_until = 0
             raise LeaseLost(
-                f"{self.name}: job {job.id!r} is no longer ours: it has ended, or its lease expired "
-                "and it was reaped. For long jobs, heartbeat or raise lease_seconds."
+                f"{self.name}: job {job.id!r} is no longer ours: it has ended, or it was reaped "
+                "when its lease expired. For long jobs, heartbeat or raise lease_seconds."
             )
 
     def _require(self, state: str, purpose: str) -> None:
@@ -290,7 +291,7 @@ class Queue:
                 f"Ending a job of {self.name} deletes it with what refers to it, which cannot be "
                 "part of a transaction. Call it without the session, after the commit."
             )
-        return bool(self.store.delete(self._collection, key, where=guard).get(self._collection))
+        return bool(deletes.delete(self.store, self._collection, key, guard))
 
     def _errors(self) -> AbstractContextManager[None]:
         return store_errors(self._collection, self.commands.terms.collection)

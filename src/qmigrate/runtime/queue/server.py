@@ -6,7 +6,9 @@ from typing import Any
 from pymongo import errors
 from pymongo.client_session import ClientSession
 
-from qmigrate.runtime.client import CODEC, Database, Document
+from qmigrate.errors import QmigrateError
+from qmigrate.runtime.client import CODEC, Database, Document, translate_error
+from qmigrate.runtime.refusals import Refused
 
 DUPLICATE = 11000
 INVALID = 121
@@ -65,7 +67,7 @@ class Server:
 
 def is_refusal(error: BaseException) -> bool:
     """The server would not write some job. What it wrote before that one is durable."""
-    return (
+    return isinstance(error, Refused) or (
         isinstance(error, errors.OperationFailure)
         and not isinstance(error, errors.WriteConcernError)
         and error.code in _ABOUT_THE_JOB
@@ -75,6 +77,10 @@ def is_refusal(error: BaseException) -> bool:
 def is_malformed(error: BaseException) -> bool:
     """The command itself is at fault, as with a mistake in the plan: trying again cannot help."""
     return is_refusal(error) or getattr(error, "code", None) in _UNPARSABLE
+
+
+def translated(error: QmigrateError | errors.PyMongoError) -> QmigrateError:
+    return error if isinstance(error, QmigrateError) else translate_error(error)
 
 
 def _matched(reply: Document) -> int:

@@ -6,12 +6,13 @@ from typing import Any
 
 from pymongo import errors
 
-from qmigrate.runtime.client import Document, translate_error
+from qmigrate.runtime.client import Document
 from qmigrate.runtime.queue.commands import LEASE_EXPIRED, Commands
 from qmigrate.runtime.queue.filters import among
 from qmigrate.runtime.queue.job import log
-from qmigrate.runtime.queue.server import DUPLICATE, Server, is_refusal
+from qmigrate.runtime.queue.server import DUPLICATE, Server, is_refusal, translated
 from qmigrate.runtime.queue.terms import all_of
+from qmigrate.runtime.refusals import Refused
 
 Step = Callable[[Document, bool], int]  # takes a filter and `many`; gives how many matched
 
@@ -94,7 +95,7 @@ class Settler:
     def _apply(self, step: Step, jobs: Document, count: int | None) -> Tally:
         try:
             return Tally(step(jobs, count != 1))
-        except errors.OperationFailure as error:
+        except (errors.OperationFailure, Refused) as error:
             if not is_refusal(error):
                 raise
         # A command stops at the first job that is refused, and does not say how far it came.
@@ -103,8 +104,8 @@ class Settler:
         for key in left:
             try:
                 tally.matched += step(all_of(among([key]), jobs), False)
-            except errors.OperationFailure as error:
+            except (errors.OperationFailure, Refused) as error:
                 if not is_refusal(error):
                     raise
-                tally.refused.append((key, str(translate_error(error))))
+                tally.refused.append((key, str(translated(error))))
         return tally

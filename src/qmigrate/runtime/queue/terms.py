@@ -37,13 +37,16 @@ class Terms:
     def is_epoch(self, field: str) -> bool:
         return self.type_of(field) in _NUMERIC
 
+    def in_milliseconds(self, field: str) -> bool:
+        return self.queue.epoch == "milliseconds" or self.columns[field].as_ == "milliseconds"
+
     def time(self, field: str, seconds: Any = 0) -> Any:
         """Now plus `seconds` (a number or an expression), as this field stores a time."""
         moment = in_seconds(seconds)
         if not self.is_epoch(field):
             return moment
         number: Document = {"$toLong": moment}
-        if self.queue.epoch == "seconds":
+        if not self.in_milliseconds(field):
             number = {"$divide": [number, 1000]}
         kind = self.type_of(field) or ""
         return {f"$to{kind.title()}": number}
@@ -59,8 +62,8 @@ class Terms:
         if not isinstance(seconds, str):
             return seconds
         if self.type_of(seconds) != "object":
-            in_milliseconds = seconds in self.columns and self.columns[seconds].as_
-            return {"$divide": [f"${seconds}", 1000 if in_milliseconds else 1]}
+            converted = seconds in self.columns and self.columns[seconds].as_ == "milliseconds"
+            return {"$divide": [f"${seconds}", 1000 if converted else 1]}
         parts = {"months": 30 * _DAY, "days": _DAY, "microseconds": 1e-6}
         return {"$add": [{"$multiply": [f"${seconds}.{part}", by]} for part, by in parts.items()]}
 

@@ -17,13 +17,13 @@ import bson
 from pymongo import errors
 
 from qmigrate.errors import AccessDenied, QmigrateError, Unreachable, WrongPhase
-from qmigrate.runtime.client import CODEC, Document, translate_error
+from qmigrate.runtime.client import CODEC, Document
 from qmigrate.runtime.queue.claiming import Search
 from qmigrate.runtime.queue.commands import Claimant
 from qmigrate.runtime.queue.holding import Holding, WorkReport
 from qmigrate.runtime.queue.job import log
 from qmigrate.runtime.queue.lanes import Handler, open_lanes
-from qmigrate.runtime.queue.server import is_malformed
+from qmigrate.runtime.queue.server import is_malformed, translated
 from qmigrate.runtime.queue.waking import Watcher
 from qmigrate.runtime.sweep import sweep_documents
 
@@ -92,8 +92,8 @@ class Worker:
             self._keep_house()
             if claiming:
                 self._claim()
-        except (errors.PyMongoError, Unreachable) as raised:
-            error = _translated(raised)
+        except (errors.PyMongoError, QmigrateError) as raised:
+            error = translated(raised)
             if isinstance(error, AccessDenied) or is_malformed(raised):
                 raise error from None
             self._tell(f"{error} Trying again.")
@@ -221,14 +221,10 @@ class Worker:
             pass  # the main loop reports these
         except (QmigrateError, errors.PyMongoError) as error:
             if not self._ended.is_set():
-                log.warning("%s: %s", self._queue.name, _translated(error))
+                log.warning("%s: %s", self._queue.name, translated(error))
 
     def _tell(self, trouble: str | None) -> None:
         """Log a change, not each turn that finds things as they were."""
         if trouble != self._trouble:
             log.warning("%s: %s", self._queue.name, trouble or "Claiming jobs.")
             self._trouble = trouble
-
-
-def _translated(error: QmigrateError | errors.PyMongoError) -> QmigrateError:
-    return error if isinstance(error, QmigrateError) else translate_error(error)
