@@ -231,18 +231,38 @@ HSTORE = Type(
 TSTZRANGE = range_of("tstzrange", INSTANT, st.datetimes())
 
 EVERY_TYPE = [
-    TEXT, INT, BIGINT, REAL, NUMERIC, INSTANT, INET, JSONB, MOOD, STOP, INTERVAL, HSTORE, TSTZRANGE,
+    TEXT,
+    INT,
+    BIGINT,
+    REAL,
+    NUMERIC,
+    INSTANT,
+    INET,
+    JSONB,
+    MOOD,
+    STOP,
+    INTERVAL,
+    HSTORE,
+    TSTZRANGE,
     Type("boolean", st.sampled_from("tf"), lambda printed: printed == "t"),
     Type("smallint", integers(16).map(str), int),
     Type("positive", st.integers(1, 2**63 - 1).map(str), Int64),
     Type("double precision", st.floats().map(repr), float),
     Type("numeric(12, 4)", st.decimals(-9999, 9999, places=4).map(str), Decimal128),
-    Type("money", st.decimals(-(10**9), 10**9, places=2).map(str), lambda printed: Decimal128(printed.replace("$", "").replace(",", ""))),
+    Type(
+        "money",
+        st.decimals(-(10**9), 10**9, places=2).map(str),
+        lambda printed: Decimal128(printed.replace("$", "").replace(",", "")),
+    ),
     Type("varchar(12)", text, str),
     Type("char(12)", text, str),
     Type("citext", words, str),
     Type("uuid", st.uuids().map(str), lambda printed: Binary.from_uuid(uuid.UUID(printed))),
-    Type("bytea", st.binary(max_size=9).map(lambda raw: "\\x" + raw.hex()), lambda printed: bytes.fromhex(printed[2:])),
+    Type(
+        "bytea",
+        st.binary(max_size=9).map(lambda raw: "\\x" + raw.hex()),
+        lambda printed: bytes.fromhex(printed[2:]),
+    ),
     Time("timestamp", instants, None),
     Time("date", days | st.sampled_from(extremes), None),
     Type("json", json_texts, from_json),
@@ -254,7 +274,7 @@ EVERY_TYPE = [
     range_of("numrange", NUMERIC, st.decimals(-99, 99, places=3)),
     *map(array_of, (TEXT, BIGINT, REAL, NUMERIC, INSTANT, INET, MOOD, STOP, INTERVAL, TSTZRANGE)),
     array_of(JSONB, json_texts.filter(lambda each: each != "null"), dimensions=False),
-]  # fmt: skip
+]
 
 rows_of_every_type = st.lists(
     st.tuples(*(each.texts | st.none() for each in EVERY_TYPE)), min_size=1, max_size=3

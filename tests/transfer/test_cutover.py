@@ -57,7 +57,10 @@ def test_the_fence_stops_every_writer_and_claimer_and_comes_down_whole(source, t
         CREATE ROLE {role}; GRANT SELECT, UPDATE (status) ON jobs TO {role} WITH GRANT OPTION;
         CREATE VIEW waiting AS TABLE jobs; ALTER VIEW waiting OWNER TO {role}
     """)
-    privileges = "SELECT grantee, column_name, privilege_type, is_grantable FROM information_schema.column_privileges WHERE table_name = 'jobs' ORDER BY 1, 2, 3"
+    privileges = """
+        SELECT grantee, column_name, privilege_type, is_grantable
+        FROM information_schema.column_privileges WHERE table_name = 'jobs' ORDER BY 1, 2, 3
+    """
     before = source.rows(privileges)
     old_worker = "SELECT id FROM jobs FOR UPDATE SKIP LOCKED"
     source.connection.execute(old_worker, prepare=True)

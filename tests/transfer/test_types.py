@@ -90,7 +90,8 @@ def test_json_keeps_its_numbers_keys_and_nulls(source, target, target_url):
     source.execute("""
         CREATE TABLE jobs (id int PRIMARY KEY, payload jsonb);
         INSERT INTO jobs VALUES
-            (1, '{"a": 9007199254740993, "b": 18446744073709551617, "c": 0.1234567890123456789012}'),
+            (1, '{"a": 9007199254740993, "b": 18446744073709551617,
+                  "c": 0.1234567890123456789012}'),
             (2, '{"$date": "2020-01-01"}'), (3, '"123"'), (4, 'null'), (5, NULL)
     """)
     run("copy", source.url, target_url)
@@ -144,7 +145,8 @@ def test_each_unfit_row_is_named_and_the_others_arrive(source, target, target_ur
     source.execute(f"CREATE TABLE odd (id int PRIMARY KEY, {columns})")
     for n, (value, _) in enumerate(UNFIT.values()):
         source.execute(
-            f"INSERT INTO odd (id) VALUES ({100 + n}); INSERT INTO odd (id, c{n}) VALUES ({n}, {value})"
+            f"INSERT INTO odd (id) VALUES ({100 + n}); INSERT INTO odd (id, c{n}) VALUES ({n}, "
+            f"{value})"
         )
     source.execute(
         "UPDATE odd SET c5 = (repeat('[', 170) || repeat(']', 170))::jsonb WHERE id = 100"
@@ -166,13 +168,25 @@ def test_each_unfit_row_is_named_and_the_others_arrive(source, target, target_ur
 @pytest.mark.parametrize(
     ("sql", "option", "stored"),
     [
-        ("timestamp '2026-07-01 12:00'", 'zone = "Asia/Tokyo"', datetime(2026, 7, 1, 3, tzinfo=UTC)),
-        ("timestamptz '2026-07-01 12:00:00.0019'", "exact = false", datetime(2026, 7, 1, 12, 0, 0, 1000, UTC)),
+        (
+            "timestamp '2026-07-01 12:00'",
+            'zone = "Asia/Tokyo"',
+            datetime(2026, 7, 1, 3, tzinfo=UTC),
+        ),
+        (
+            "timestamptz '2026-07-01 12:00:00.0019'",
+            "exact = false",
+            datetime(2026, 7, 1, 12, 0, 0, 1000, UTC),
+        ),
         ("interval '1 day 1.5 s'", 'as = "milliseconds"', 86_401_500),
         ("1782907200::bigint", 'as = "date"', datetime(2026, 7, 1, 12, tzinfo=UTC)),
-        ("1782907200001::bigint", 'as = "date from milliseconds"', datetime(2026, 7, 1, 12, 0, 0, 1000, UTC)),
+        (
+            "1782907200001::bigint",
+            'as = "date from milliseconds"',
+            datetime(2026, 7, 1, 12, 0, 0, 1000, UTC),
+        ),
     ],
-)  # fmt: skip
+)
 def test_column_options(source, target, target_url, sql, option, stored):
     source.execute(f"CREATE TABLE t AS SELECT {sql} AS v")
     run("plan", source.url, code=None)

@@ -190,8 +190,8 @@ def _interval(parts: Mapping[str, Any]) -> str:
     months, days, time = (
         _integer(parts.get(name, 0)) for name in ("months", "days", "microseconds")
     )
-    seconds, fraction = divmod(abs(time), 10**6)
-    clock = f"{'-' if time < 0 else '+'}{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}.{fraction:06}"
+    hours, rest = divmod(abs(time), 3600 * 10**6)
+    clock = f"{'-' if time < 0 else '+'}{hours}:{(datetime.min + rest * _MICROSECOND):%M:%S.%f}"
     return _INFINITE_INTERVALS.get((months, days, time), f"{months:+} mons {days:+} days {clock}")
 
 

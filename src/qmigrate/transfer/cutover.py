@@ -181,7 +181,7 @@ class _Cutover:
 
     @contextmanager
     def _undone_on_failure(self, mover: Mover) -> Iterator[None]:
-        """Taking the lease was a majority write that showed `live` absent and outdated any other."""
+        """Safe, since taking the lease was a majority write that found `live` absent."""
         try:
             yield
         except BaseException:
@@ -252,7 +252,7 @@ def _require_none(running: list[RunningJobs]) -> None:
     if running:
         raise Unsafe(
             listing("Jobs are still running in SQL:", running)
-            + "\nLet them finish. If their workers are gone, choose --running requeue or --running keep."
+            + "\nLet them finish. If their workers are gone, choose --running requeue or keep."
         )
 
 

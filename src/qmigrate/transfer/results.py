@@ -40,7 +40,8 @@ class TableResult:
         return self.missing + self.extra + self.different + self.refused
 
     def __str__(self) -> str:
-        return f"{self.collection}: {self.missing:,} missing, {self.extra:,} extra, {self.different:,} different"
+        counts = f"{self.missing:,} missing, {self.extra:,} extra, {self.different:,} different"
+        return f"{self.collection}: {counts}"
 
     def keep(self, differences: list[Difference]) -> None:
         """Replace a complete list of differences, and count them again."""

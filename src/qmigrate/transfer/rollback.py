@@ -175,7 +175,8 @@ class _Return:
 
 
 def _changes(result: TableResult) -> str:
-    return f"{result.collection}: {result.extra:,} inserted, {result.different:,} updated, {result.missing:,} deleted"
+    counts = f"{result.extra:,} inserted, {result.different:,} updated, {result.missing:,} deleted"
+    return f"{result.collection}: {counts}"
 
 
 def _set_validators(db: Database, plan: Plan, *, shut: bool) -> None:

@@ -21,9 +21,7 @@ def cutover(
     plan: PlanFile = None,
     running: Annotated[
         Literal["wait", "requeue", "keep"],
-        typer.Option(
-            help="Jobs running in SQL: let them finish, make them ready again, or give them a lease."
-        ),
+        typer.Option(help="Jobs running in SQL: let them finish, make them ready, or lease them."),
     ] = "wait",
     accept: Annotated[
         list[str] | None,

@@ -296,4 +296,5 @@ def _role(grant: Grant) -> str:
 def _granting(grant: Grant) -> str:
     column = f" ({quote(grant.column)})" if grant.column else ""
     option = " WITH GRANT OPTION" if grant.grantable else ""
-    return f"GRANT UPDATE{column} ON {quote(grant.table.schema, grant.table.name)} TO {_role(grant)}{option}"
+    table = quote(grant.table.schema, grant.table.name)
+    return f"GRANT UPDATE{column} ON {table} TO {_role(grant)}{option}"

@@ -1,4 +1,4 @@
-"""Bringing MongoDB's changes back in one transaction, with user triggers off and foreign keys on."""
+"""Bringing MongoDB's changes back in one transaction: user triggers off, foreign keys on."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
