@@ -1,5 +1,6 @@
 """A small hand-written plan, for tests of the runtime."""
 
+import qmigrate
 from qmigrate.plan.file import parse_plan
 
 BOTS = """
@@ -60,3 +61,8 @@ def set_phase(db, phase):
     db["_qmigrate"].update_one(
         {"_id": "migration"}, {"$set": {"version": 1, "phase": phase}}, upsert=True
     )
+
+
+def open_store(db, plan):
+    qmigrate.bootstrap(db, plan)
+    return qmigrate.connect(db, plan)

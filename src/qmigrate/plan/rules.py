@@ -7,6 +7,13 @@ from qmigrate.plan.values import Bson, Model
 Action = Literal["cascade", "set null", "set default", "restrict", "no action"]
 
 
+class Owner(Model, frozen=True, kw_only=True):
+    """A field that holds a copy of an ancestor's field."""
+
+    via: tuple[str, ...]  # reference names, one for each hop, starting at this collection
+    field: str  # in the last hop's parent
+
+
 class Default(Model, frozen=True, kw_only=True):
     """What `insert` gives a field that the caller left out. One of value, generate and counter."""
 
@@ -14,6 +21,7 @@ class Default(Model, frozen=True, kw_only=True):
     generate: Literal["now", "today", "uuid"] | None = None
     plus_seconds: float = 0  # added to "now" and "today"
     counter: str | None = None  # a key of Plan.counters
+    parent: Owner | None = None  # an ancestor's field, which comes first unless it is NULL
 
 
 class Counter(Model, frozen=True, kw_only=True):
@@ -45,13 +53,6 @@ class Reference(Model, frozen=True, kw_only=True):
     deferred: bool = False  # a NO ACTION that is checked after every cascade has run
     rank: int = 0  # SQL acts on a row's references in this order, which can decide a refusal
     ignore_case: bool = False
-
-
-class Owner(Model, frozen=True, kw_only=True):
-    """A field that holds a copy of an ancestor's field."""
-
-    via: tuple[str, ...]  # reference names, one for each hop, starting at this collection
-    field: str  # in the last hop's parent
 
 
 class Ttl(Model, frozen=True, kw_only=True):

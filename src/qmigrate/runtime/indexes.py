@@ -6,6 +6,7 @@ from typing import Any
 import bson
 
 from qmigrate.plan.model import Plan
+from qmigrate.plan.queue_indexes import queue_indexes
 from qmigrate.plan.rules import Index, Ttl
 from qmigrate.plan.values import Bson
 from qmigrate.runtime.client import CODEC, Document
@@ -26,6 +27,13 @@ def planned_indexes(plan: Plan, name: str) -> dict[str, Index]:
         (f"{rule}_lookup", reference.fields, reference.ignore_case)
         for rule, reference in collection.references.items()
     ] + [(f"{field}_lookup", (field,), False) for field in collection.owners]
+    lookups += [
+        (f"{'_'.join(reference.to_fields)}_key", reference.to_fields, False)
+        for child in plan.collections.values()
+        for reference in child.references.values()
+        if reference.to == name
+        and not any({*reference.to_fields} <= index.keys.keys() for index in indexes.values())
+    ]
     for index_name, fields, ignore_case in lookups:
         if not _is_served(fields, ignore_case, indexes):
             indexes[index_name] = Index(keys=dict.fromkeys(fields, 1), ignore_case=ignore_case)
@@ -81,6 +89,7 @@ def _encoded(value: Any) -> bytes:
 
 def _listed_indexes(plan: Plan, name: str) -> Iterator[tuple[str, Index]]:
     yield from plan.collections[name].indexes.items()
+    yield from queue_indexes(plan, name).items()
 
 
 def _is_taken(index: Index, indexes: dict[str, Index]) -> bool:

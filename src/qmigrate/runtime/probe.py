@@ -75,7 +75,7 @@ def verify(
         if report.run("connect", connect) and _Probe(opened[0]).run(report):
             target = opened[0]
             if found := (require_plan if data else find_plan)(target, plan):
-                for name, check in plan_checks(data=data).items():
+                for name, check in plan_checks(found, data=data).items():
                     report.run(name, partial(check, target, found))
     return report
 

@@ -1,0 +1,64 @@
+"""A database with its plan: what every operation of the store works on."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from qmigrate.errors import UsageError
+from qmigrate.plan.model import Plan
+from qmigrate.plan.spelling import did_you_mean
+from qmigrate.runtime.client import Database, Document, mongo_errors
+from qmigrate.runtime.fields import Fields
+from qmigrate.runtime.links import Link, Links
+from qmigrate.runtime.paths import Values
+from qmigrate.runtime.phase import Phase, read_phase, require_ownership
+
+# How long a phase that allows writes is trusted. A mover lets this pass after leaving one.
+PHASE_SECONDS = 0.1
+# Documents in one step. Even with the longest keys that SQL can index, they fit one command.
+BATCH = 2000
+
+
+class Target:
+    def __init__(self, db: Database, plan: Plan) -> None:
+        self.db = db
+        self.plan = plan
+        self.links = Links(plan)
+        self._fields: dict[str, Fields] = {}
+        self._phase = (float("-inf"), Phase.NONE)
+
+    def fields(self, name: str) -> Fields:
+        if name not in self._fields:
+            if name not in self.plan.collections:
+                hint = did_you_mean(str(name), self.plan.collections)
+                raise UsageError(f"The plan has no collection {name!r}.{hint}")
+            self._fields[name] = Fields(name, self.plan.collections[name])
+        return self._fields[name]
+
+    def phase(self) -> Phase:
+        read_at, phase = self._phase
+        now = time.monotonic()  # taken first, so that a slow read is not trusted for longer
+        if now - read_at > PHASE_SECONDS or not phase.mongodb_owns_jobs:
+            with mongo_errors():
+                phase = read_phase(self.db)
+            self._phase = (now, phase)
+        return phase
+
+    def require_ownership(self) -> None:
+        require_ownership(self.phase())
+
+    def batches(
+        self,
+        name: str,
+        where: Document,
+        collation: Document | None = None,
+        also: Sequence[str] = (),
+    ) -> Iterator[list[Document]]:
+        """The matching documents, with only the paths that references and owners read."""
+        paths = [*self.links.tracked(name), *also]
+        with self.db[name].find(where, paths, collation=collation, batch_size=BATCH) as cursor:
+            while batch := list(islice(cursor, BATCH)):
+                yield batch
+
+    def children(self, link: Link, values: Sequence[Values]) -> Iterator[list[Document]]:
+        return self.batches(link.child, link.children(values), link.collation)
