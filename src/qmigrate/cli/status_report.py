@@ -45,7 +45,6 @@ def print_status(status: Status) -> None:
 
 def _details(health: QueueHealth) -> dict[str, str]:
     age, storage = health.oldest_ready_seconds, health.storage
-    index = ", ".join(health.claim_indexes) if health.claim_uses_index else ""
     return {
         "Oldest ready job": (
             "unknown: jobs carry no time"
@@ -55,7 +54,7 @@ def _details(health: QueueHealth) -> dict[str, str]:
         "Leases": f"{health.leases:,} held, {health.expired_leases:,} expired",
         "Near attempt limit": f"{health.near_attempt_limit:,}",
         "Claim query": f"{health.claim_milliseconds:.1f} ms, "
-        + (f"by the index {index}" if index else "NO INDEX: run `qmigrate bootstrap`"),
+        + ("by its index" if health.claim_uses_index else "NO INDEX: run `qmigrate bootstrap`"),
         "Storage": (
             f"{decimal(storage.data_bytes)} of data in {decimal(storage.storage_bytes)} on disk "
             f"({decimal(storage.free_bytes)} reusable), {decimal(storage.index_bytes)} of indexes"

@@ -8,11 +8,10 @@ import msgspec
 from pymongo.errors import OperationFailure
 
 from qmigrate.plan.model import Plan
-from qmigrate.plan.queue_indexes import queue_indexes
 from qmigrate.runtime.client import Database, Document
-from qmigrate.runtime.query_plans import indexes_used
 from qmigrate.runtime.queue.commands import Commands
 from qmigrate.runtime.queue.obstacles import Obstacles
+from qmigrate.runtime.queue.query_plans import unindexed_claims
 from qmigrate.runtime.queue.server import Server
 from qmigrate.runtime.queue.terms import Terms, all_of
 
@@ -38,7 +37,6 @@ class QueueHealth(msgspec.Struct, frozen=True):
     near_attempt_limit: int  # tried before, and on or before their last attempt
     claim_milliseconds: float
     claim_uses_index: bool
-    claim_indexes: list[str]
     storage: Storage | None  # None: the role may not read it
 
 
@@ -53,11 +51,6 @@ def queue_health(db: Database, plan: Plan, name: str, now: datetime) -> QueueHea
 
     search = commands.candidates(claimable, 1)
     milliseconds = min(_timed(server, search) for _ in range(3))
-    indexes = indexes_used(db, search)
-    # While the oldest jobs are all ready, the server may as well walk _id. Later that is a scan.
-    needed = queue_indexes(plan, terms.queue.collection).keys()
-    if indexes == ["_id_"] and not needed <= server.collection.index_information().keys():
-        indexes = []
     ready, oldest = _ready(server, claimable, terms)
     depth = {"ready": ready, "waiting": max(count(filters.waiting) - ready, 0)}
     age = None if oldest is None else round(max(now.timestamp() - oldest / 1000, 0), 3)
@@ -71,8 +64,7 @@ def queue_health(db: Database, plan: Plan, name: str, now: datetime) -> QueueHea
         expired_leases=count({"$or": filters.reapable()}),
         near_attempt_limit=rest.get("near", 0) + (count(near) if near else 0),
         claim_milliseconds=round(milliseconds, 2),
-        claim_uses_index=bool(indexes),
-        claim_indexes=indexes,
+        claim_uses_index=not unindexed_claims(db, plan, name),
         storage=_storage(db, terms.queue.collection),
     )
 

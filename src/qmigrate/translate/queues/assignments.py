@@ -17,6 +17,7 @@ from qmigrate.translate.queues.job_table import COUNTS, TIMES, spelled
 from qmigrate.translate.queues.moments import Moment, moment_of
 from qmigrate.translate.sql import Untranslatable, uncast
 
+_NOBODY = (exp.Literal.string(""), exp.Literal.number(0))
 _NAMES_A_WORKER = re.compile("worker|by$|owner|host|consumer|node|instance|processor|runner")
 
 
@@ -50,6 +51,8 @@ def read_assignments(clauses: Clauses) -> Assignments:
                 lists["heartbeat" if word in usual.HEARTBEAT else "now"] += (name,)
         elif _counts(name, value, clauses) and not read.counted:
             read.counted = name
+        elif word in usual.WORKER and not value.find(exp.Column) and value not in _NOBODY:
+            read.given.append(name)  # even a constant is only some worker's id
         elif not is_placeholder(value) or word in usual.STATUS:
             result = _translated(name, assignment, clauses)
             if isinstance(result, Bson):
@@ -83,7 +86,7 @@ def _is_time(name: str, clauses: Clauses) -> bool:
 
 def _counts(name: str, value: exp.Expr, clauses: Clauses) -> bool:
     """`attempts + 1`, also inside COALESCE."""
-    if not isinstance(value, exp.Add) or not re.search("attempt|tries|try|readct", spelled(name)):
+    if not isinstance(value, exp.Add) or not usual.counts_attempts(name):
         return False
     one, count = sorted(map(uncast, value.iter_expressions()), key=lambda side: not side.is_int)
     count = count.this if isinstance(count, exp.Coalesce) else count

@@ -106,7 +106,7 @@ def _whole_key_group(claim: Clauses) -> tuple[str, ...]:
 
 
 def _attempts(counted: str | None, conditions: Conditions, jobs: JobTable) -> Attempts | None:
-    limited = (f for f in conditions.limits if spelled(f) in (*usual.ATTEMPTS, *usual.RETRIES))
+    limited = filter(usual.counts_attempts, conditions.limits)
     if not (name := counted or next(limited, None)):
         return None
     attempts = Attempts(field=name, counts="claims" if counted else "failures")
@@ -121,7 +121,10 @@ def _ready(where: Filter, back: State, running: State, done: State, jobs: JobTab
     tests = {name: test for part in conjuncts(where) for name, test in part.items()}
     for name in jobs.fields:
         marks = (*usual.STATUS, *usual.DONE_FLAG, *usual.FAILED_AT)
-        is_state = name in (*running.set, *running.worker, *done.set) or spelled(name) in marks
+        is_state = (
+            name in (*running.set, *running.worker, *running.now, *done.set)
+            or spelled(name) in marks
+        )
         if name not in tested_fields(where) or not is_state:
             continue
         test, default = tests.get(name, {}), jobs.default_of(name)
@@ -141,22 +144,18 @@ def _ready(where: Filter, back: State, running: State, done: State, jobs: JobTab
 
 def _running(running: State, ready: Filter) -> State:
     """A running job fails the tests of readiness that the claim's assignments touch."""
-    tested = tested_fields(ready)
-    marks: Filter = {name: value for name, value in running.set.items() if name in tested}
-    if not any(isinstance(value, bool) for value in marks.values()) and marks:
-        return running if marks == running.set else replace(running, where=Bson(marks))
-    locks = [
-        name for name in (*_stamped(running), *running.worker) if {name: None} in conjuncts(ready)
-    ]
-    marks = marks or (is_set(locks[0]).value if locks else {})
-    # Where a lock alone marks it, a finished job may keep the mark.
-    unfinished = [
-        part
+    fixed = {
+        name: test
         for part in conjuncts(ready)
-        if not tested_fields(part) & {*running.assigned}
-        and not any(isinstance(test, dict | list) for test in part.values())
-    ]
-    where = all_of(marks, *unfinished) if marks else {}
+        for name, test in part.items()
+        if not isinstance(test, dict | list)
+    }
+    where: Filter = {n: value for n, value in running.set.items() if n in tested_fields(ready)}
+    if not where or any(isinstance(value, bool) for value in where.values()):
+        locks = [name for name in (*_stamped(running), *running.worker) if name in fixed]
+        where = where or {name: {"$ne": fixed[name]} for name in locks[:1]}
+        if where:  # a finished job may keep its lock
+            where |= {name: test for name, test in fixed.items() if name not in running.assigned}
     return running if where == running.set else replace(running, where=Bson(where))
 
 

@@ -132,7 +132,7 @@ def _spell_columns(tree: exp.Expr, jobs: JobTable) -> None:
 
 def _read_part(part: exp.Expr, clauses: Clauses) -> None:
     for name in _UNSUPPORTED:
-        if clause := part.args.get(name):
+        if (clause := part.args.get(name)) and not _only_lists_keys(part, clause):
             clause = clause[0] if isinstance(clause, list) else clause
             raise CannotCarry(clause, "a claim takes the first rows of one order. Take it out.")
     for cte in part.args["with_"].expressions if part.args.get("with_") else ():
@@ -158,6 +158,14 @@ def _read_part(part: exp.Expr, clauses: Clauses) -> None:
         _read_write(part, clauses)
 
 
+def _only_lists_keys(part: exp.Expr, clause: exp.Expr) -> bool:
+    """DISTINCT or GROUP BY in the subquery from which a group's key is picked."""
+    if not isinstance(part, exp.Select) or not part.parent or len(part.selects) != 1:
+        return False
+    is_distinct = isinstance(clause, exp.Distinct) and not clause.args.get("on")
+    return is_distinct or (isinstance(clause, exp.Group) and clause.expressions == part.selects)
+
+
 def _is_nested(node: exp.Expr) -> bool:
     return isinstance(node, exp.Select | exp.With | exp.Where)
 
@@ -165,7 +173,8 @@ def _is_nested(node: exp.Expr) -> bool:
 def _reads_table(join: exp.Join, clauses: Clauses) -> bool:
     """Whether both sides of a join are the table itself."""
     parent = join.parent
-    other = parent.args["from_"].this if isinstance(parent, exp.Select) else parent
+    source = parent and parent.args.get("from_")
+    other = source.this if source else parent
     name = clauses.jobs.table.name.lower()
     return all(isinstance(s, exp.Table) and s.name.lower() == name for s in (join.this, other))
 
@@ -195,14 +204,25 @@ def _read_join(condition: exp.Expr, clauses: Clauses) -> bool:
     if picker := right.find(exp.Select):
         if [picked.unalias().name for picked in picker.selects] != names:
             return False
-        _read_part(picker, clauses)
-    elif isinstance(right, exp.Column):
-        if left.table == right.table or not _is_picked_as(right, names[0]):
+        if not _identifies(fields, clauses.jobs) and not _picks_first(picker):
             return False
-    elif not (right.find(exp.Placeholder) and _identifies(fields, clauses.jobs)):
-        return False
+        _read_part(picker, clauses)
+    elif not (isinstance(right, exp.Column) and left != right and _is_picked_as(right, names[0])):
+        # A placeholder, a variable or a sample value stands for the picked job's key.
+        own = {column.name for column in right.find_all(exp.Column)} & {
+            *clauses.jobs.collection.columns
+        }
+        if own or not _identifies(fields, clauses.jobs):
+            return False
     clauses.joined_by |= fields or {*clauses.jobs.key}
     return True
+
+
+def _picks_first(select: exp.Select) -> bool:
+    """Itself or through a CTE. Otherwise it asks about other jobs, and is no part of the claim."""
+    steps = {cte.alias: cte for cte in select.root().find_all(exp.CTE)}
+    parts = [select, *(steps[t.name] for t in select.find_all(exp.Table) if t.name in steps)]
+    return any(part.find(exp.Limit, exp.Fetch, exp.Lock) for part in parts)
 
 
 def _is_picked_as(column: exp.Column, name: str) -> bool:
@@ -211,7 +231,11 @@ def _is_picked_as(column: exp.Column, name: str) -> bool:
 
 
 def _identifies(fields: set[str], jobs: JobTable) -> bool:
-    return not fields or fields >= {*jobs.key[-1:]} != set()
+    """Of a key such as (queue, id), the generated part is enough."""
+    generated = {f for f in jobs.key if (d := jobs.fields[f].default) and not d.value} - {
+        f for f in jobs.key if jobs.type_of(f) == "date"
+    }
+    return not fields or bool(jobs.key and fields >= (generated or {*jobs.key}))
 
 
 def _read_order(part: exp.Expr, clauses: Clauses) -> None:
@@ -221,6 +245,8 @@ def _read_order(part: exp.Expr, clauses: Clauses) -> None:
         if term.this.is_int and isinstance(part, exp.Select):
             picked = dict(enumerate(part.selects, start=1)).get(int(term.this.name), term.this)
             term.set("this", picked.unalias().copy())
+        elif isinstance(term.this, exp.Min) and not term.args.get("desc"):
+            term.set("this", term.this.this)  # a group's turn comes with its first job's
     if clauses.order and _spelled(clauses.order) != _spelled(order.expressions):
         raise CannotCarry(order, "the claim already has another order. Keep one.")
     clauses.order = order.expressions

@@ -15,6 +15,7 @@ from qmigrate.translate.queues.moments import Moment, moment_of
 from qmigrate.translate.sql import Untranslatable, bare, call, uncast
 
 _LOCKS = ("pg_try_advisory_xact_lock", "pg_try_advisory_lock", "get_lock")
+_YES = (exp.true(), exp.Literal.number(1))
 _MIRRORED: dict[type[exp.Expr], type[exp.Binary]] = {exp.GT: exp.LT, exp.GTE: exp.LTE}
 
 
@@ -114,7 +115,7 @@ class Conditions:
         return True
 
     def _locked(self, condition: exp.Expr) -> list[str]:
-        if isinstance(condition, exp.EQ | exp.Is) and condition.right.sql() in ("1", "TRUE"):
+        if isinstance(condition, exp.EQ | exp.Is) and condition.right in _YES:
             condition = bare(condition.left)
         if call(condition)[0] not in _LOCKS:
             return []
@@ -161,7 +162,7 @@ class Conditions:
             name, limit = self.clauses.field_of(condition.left), uncast(condition.right)
             if name and self.clauses.jobs.type_of(name) in COUNTS:
                 if limit.is_int:
-                    self.limits[name] = int(limit.sql()) + isinstance(condition, exp.LTE)
+                    self.limits[name] = int(limit.to_py()) + isinstance(condition, exp.LTE)
                 elif isinstance(condition, exp.LT) and (other := self.clauses.field_of(limit)):
                     self.limits[name] = other
 

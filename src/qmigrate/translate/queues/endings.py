@@ -23,7 +23,7 @@ def status_field(queue: Queue, jobs: JobTable) -> str | None:
 def label_for(state: str, status: str, ready: str, jobs: JobTable) -> str | None:
     """The table's own word for a state; where it allows any text and shows none, the usual one."""
     known = first_of(usual.LABELS[state], jobs.labels(status))
-    if known or jobs.declared_labels(status) or state in ("retry", "cancelled"):
+    if known or jobs.declared_labels(status) or state in ("later", "retry", "cancelled"):
         return known
     return cased_like(ready, usual.LABELS[state][0])
 
@@ -40,7 +40,9 @@ def assume_endings(queue: Queue, jobs: JobTable) -> Queue | None:
     if status := status_field(queue, jobs):
         endings = _labelled(queue, jobs, status)
     else:
-        queue, endings = _marked(queue, jobs, queue.attempts or guesses.get("attempts"))
+        queue, endings = _marked(
+            queue, jobs, None if "attempts" in queue.assumed else queue.attempts
+        )
     for name, state in endings.items():
         if getattr(queue, name) in (None, UNKNOWN):
             guesses[name] = state
@@ -70,7 +72,7 @@ def way_back(running: State, jobs: JobTable, due: str | None) -> State:
 def _labelled(queue: Queue, jobs: JobTable, status: str) -> dict[str, State]:
     ready = str(queue.ready.set[status])
     ended = found(jobs.find(usual.ENDED, TIMES), *queue.ready.now)
-    error = found(jobs.find(usual.ERROR, ["string"]))
+    error = found(jobs.find_nullable(usual.ERROR, ["string"]))
     details = {
         "done": State(now=found(*ended, jobs.find(usual.DONE_AT, TIMES))),
         "failed": State(now=found(*ended, jobs.find(usual.FAILED_AT, TIMES)), error=error),
@@ -110,7 +112,7 @@ def _marked(
             queue = queue if stamp in tested else _only(queue, {stamp: None})
         else:
             endings["done"] = State(delete=True)
-    lost = State(clear=queue.ready.clear, error=found(jobs.find(usual.ERROR, ["string"])))
+    lost = State(clear=queue.ready.clear, error=found(jobs.find_nullable(usual.ERROR, ["string"])))
     failed_at = jobs.find(usual.FAILED_AT, TIMES)
     if failed_at and failed_at in tested:
         clear = tuple(field for field in lost.clear if field != failed_at)

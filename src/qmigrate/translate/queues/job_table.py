@@ -64,6 +64,11 @@ class JobTable:
     def find(self, wanted: Iterable[str], types: Container[str]) -> str | None:
         return first_of(wanted, (field for field in self.fields if self.type_of(field) in types))
 
+    def find_nullable(self, wanted: Iterable[str], types: Container[str]) -> str | None:
+        """A mark that a job starts without. A required `worker` names the code to run instead."""
+        field = self.find(wanted, types)
+        return field if field and not self.fields[field].required else None
+
     def sort_key(self, field: str, descending: bool, nulls_first: bool) -> str | SortKey:
         """The shortest way to write one term of an order."""
         column = self.fields[field]

@@ -70,7 +70,7 @@ def with_preset(catalog: Catalog, plan: Plan, found: Installation) -> Plan:
     for link in found.preset.references:
         child, parent = (found.collection(name, catalog, plan) for name in (link.table, link.to))
         if child and parent:
-            collections[child] = _linked(collections[child], link, parent)
+            collections[child] = linked(collections[child], link, parent)
     queues = dict(plan.queues)
     if name := found.collection(found.preset.jobs, catalog, plan):
         queues[name] = _queue(catalog, plan, found, name)
@@ -95,7 +95,7 @@ def _fields_of(collection: Collection) -> Rename:
     return lambda name: collection.field_of(name) if name in collection.columns else name
 
 
-def _linked(child: Collection, link: Link, parent: str) -> Collection:
+def linked(child: Collection, link: Link, parent: str) -> Collection:
     fields = (child.field_of(link.column),)
     declared = (name for name, each in child.references.items() if each.fields == fields)
     name = next(declared, f"{child.table}_{link.column}_fkey")

@@ -23,6 +23,8 @@ def moment_of(node: exp.Expr) -> Moment | None:
     match node:
         case exp.Cast() if not node.to.is_type("date"):
             return moment_of(node.this)
+        case exp.Coalesce() if isinstance(uncast(node.this), exp.Placeholder) and node.expressions:
+            return moment_of(node.expressions[-1])
         case exp.Floor() | exp.Round() | exp.Ceil() | exp.TimeToUnix():
             return moment_of(node.this)
         case exp.Extract() if node.name.lower() == "epoch":

@@ -30,12 +30,13 @@ class Retention(Model, frozen=True, kw_only=True):
 
 class Replaced(Model, frozen=True, kw_only=True):
     kind: str = "trigger function"  # of findings
-    names: str  # shell patterns
+    names: str  # shell patterns, for NAME or TABLE.NAME
     by: str
 
 
 class Lost(Model, frozen=True, kw_only=True):
-    names: str = ""  # the triggers and functions that did it
+    kind: str = "trigger function"
+    names: str = ""  # of what did it
     topic: str = ""  # makes it a finding of its own
     what: str
 

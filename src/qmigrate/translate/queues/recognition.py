@@ -30,7 +30,10 @@ def recognise(jobs: JobTable) -> Queue | None:
     if not _looks_like_a_queue(jobs, status is not None):
         return None
     running = State(
-        now=found(*(jobs.find(w, TIMES) for w in (usual.LOCKED, usual.STARTED, usual.UPDATED))),
+        now=found(
+            *(jobs.find_nullable(names, TIMES) for names in (usual.LOCKED, usual.STARTED)),
+            jobs.find(usual.UPDATED, TIMES),
+        ),
         worker=found(_worker(jobs)),
         heartbeat=found(jobs.find(usual.HEARTBEAT, TIMES)),
         deadline=found(jobs.find(usual.DEADLINE, TIMES)),
@@ -78,7 +81,7 @@ def _looks_like_a_queue(jobs: JobTable, has_status: bool) -> bool:
 
 
 def _worker(jobs: JobTable) -> str | None:
-    return jobs.find(usual.WORKER, _WORKER_TYPES)
+    return jobs.find_nullable(usual.WORKER, _WORKER_TYPES)
 
 
 def _by_status(queue: Queue, jobs: JobTable, status: str) -> Queue | None:
@@ -88,9 +91,10 @@ def _by_status(queue: Queue, jobs: JobTable, status: str) -> Queue | None:
         return None
     queue = replace(queue, ready=replace(queue.ready, set={status: ready}))
     if retry := label_for("retry", status, ready, jobs):
-        either = Bson({status: {"$in": [ready, retry]}})
-        again = replace(queue.ready, set={status: retry})
-        queue = replace(queue, ready=replace(queue.ready, where=either), retry=again)
+        queue = replace(queue, retry=replace(queue.ready, set={status: retry}))
+    if others := found(retry, label_for("later", status, ready, jobs) if queue.due else None):
+        either = Bson({status: {"$in": [ready, *others]}})
+        queue = replace(queue, ready=replace(queue.ready, where=either))
     if not (running := label_for("running", status, ready, jobs)):
         return queue
     state = replace(queue.running, set={status: running})

@@ -8,7 +8,9 @@ from qmigrate.catalog.model import Catalog
 from qmigrate.plan.model import Plan
 from qmigrate.plan.queue import Queue
 from qmigrate.translate.finding import Finding, Verdict
-from qmigrate.translate.queues.libraries import Installation, installations
+from qmigrate.translate.queues.endings import status_field
+from qmigrate.translate.queues.job_table import JobTable
+from qmigrate.translate.queues.libraries import Installation, installations, linked
 from qmigrate.translate.queues.preset_file import presets
 from qmigrate.translate.queues.wording import in_words
 
@@ -27,7 +29,7 @@ def queue_findings(catalog: Catalog, plan: Plan, findings: list[Finding]) -> lis
         if not found.known:
             own.append(_unknown_release(catalog, found))
         elif any(queue.collection == name for queue in plan.queues.values()):
-            findings = [_settled(finding, catalog, found) for finding in findings]
+            findings = [_settled(finding, catalog, plan, found) for finding in findings]
             own += _of_library(catalog, plan, found)
     return [*own, *findings]
 
@@ -45,6 +47,12 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
         remedy = "If that is wrong, give the workers' SQL with --claim-sql, or edit the plan."
         detail = f"Assumed from the table's names: {'; '.join(guessed)}. {remedy}"
         yield Finding("queue-assumed", label, subject, Verdict.APPROXIMATE, detail)
+    jobs = JobTable(queue.collection, collection, table, catalog)
+    if queue.assumed and (status := status_field(queue, jobs)) in jobs.fields and status:
+        filters = str([state.filter for state in queue.states.values()])
+        if strays := [text for text in jobs.declared_labels(status) if repr(text) not in filters]:
+            detail = f"A job whose {status} is {' or '.join(strays)} is in no state, and is never claimed."
+            yield Finding("queue-assumed", label, status, Verdict.APPROXIMATE, detail)
     ranked = {key.field for key in queue.sort_keys if not key.ranks}
     for column in table.columns:
         collated = column.type.kind == "text" and not column.bytewise_order
@@ -90,23 +98,32 @@ def _of_library(catalog: Catalog, plan: Plan, found: Installation) -> Iterator[F
             yield Finding("retention", table, kept.column, Verdict.APPROXIMATE, detail)
 
 
-def _settled(finding: Finding, catalog: Catalog, found: Installation) -> Finding:
+def _settled(finding: Finding, catalog: Catalog, plan: Plan, found: Installation) -> Finding:
     """Only the library's own objects: a user's trigger on its table stays open."""
     schema, preset = found.jobs.schema, found.preset
-    tables = {catalog.short_name(schema, name) for name in found.tables}
+    tables = {catalog.short_name(schema, n): n.removeprefix(found.prefix) for n in found.tables}
     qualifier = "" if finding.table else catalog.short_name(schema, "")
     if finding.table not in (None, *tables):
         return finding
 
     def is_among(kinds: str, patterns: str) -> bool:
         name = finding.subject.removeprefix(qualifier).removeprefix(found.prefix)
+        names = (name, f"{tables.get(finding.table or '')}.{name}")
         is_own = finding.kind in kinds.split() and finding.subject.startswith(qualifier)
-        return is_own and any(fnmatchcase(name, pattern) for pattern in patterns.split())
+        return is_own and any(fnmatchcase(n, p) for n in names for p in patterns.split())
 
+    for link in preset.references:
+        child = found.collection(link.table, catalog, plan)
+        if child and is_among("reference", f"{link.table}.*"):
+            collection = plan.collections[child]
+            reference = collection.references.get(finding.subject)
+            if reference and linked(collection, link, reference.to) == collection:
+                detail = f"On delete {link.on_delete}, as {preset.library} keeps it."
+                return replace(finding, verdict=Verdict.RUNTIME, detail=detail)
     for replaced in preset.replaced:
         if is_among(replaced.kind, replaced.names):
             return replace(finding, verdict=Verdict.RUNTIME, detail=replaced.by)
     for lost in preset.lost:
-        if is_among("trigger function", lost.names):
+        if is_among(lost.kind, lost.names):
             return replace(finding, verdict=Verdict.APPROXIMATE, detail=lost.what)
     return finding

@@ -1,5 +1,7 @@
 """What hand-written queues call their states, columns and tables."""
 
+import re
+
 from qmigrate.translate.queues.job_table import spelled, words
 
 RUNNING = (
@@ -8,6 +10,7 @@ RUNNING = (
 )
 LABELS = {
     "ready": words("pending queued new ready waiting todo created available enqueued unprocessed"),
+    "later": words("scheduled delayed"),
     "retry": words("retry retrying retryable"),
     "running": words(RUNNING),
     "done": words(
@@ -48,6 +51,10 @@ MAX_ATTEMPTS = words("max_attempts max_tries max_retries retry_limit")
 QUEUE_TABLES = words("job jobs queue queues outbox")
 WORK_TABLES = words("task tasks run runs work")  # as often a to-do list or a record
 RECORD_TABLES = words("log logs history archive archived audit stats statistics")
+
+
+def counts_attempts(field: str) -> bool:
+    return bool(re.search("attempt|tries|retry|failures|readct", spelled(field)))
 
 
 def state_named(label: object) -> str | None:

@@ -24,7 +24,8 @@ def in_words(queue: Queue) -> dict[str, str]:
         if name != "ready" and (state.delete or state.assigned):
             parts[name] = f"{name} {_entering(state)}"
     if attempts := queue.attempts:
-        parts["attempts"] = f"{attempts.field} counts {attempts.counts}, up to {attempts.limit}"
+        parts["attempts"] = f"{attempts.field} counts {attempts.counts}"
+        parts["attempts"] += f", up to {attempts.limit}" if queue.failed else ""
     if timeout := queue.timeout:
         seconds = timeout.seconds if isinstance(timeout.seconds, str) else f"{timeout.seconds:g} s"
         parts["timeout"] = f"reaped {seconds} after {timeout.field}"
@@ -34,8 +35,10 @@ def in_words(queue: Queue) -> dict[str, str]:
 def _entering(state: State) -> str:
     if state.delete:
         return "deletes the job"
-    others = [field for field in dict.fromkeys(state.assigned) if field not in state.set]
-    return "sets " + ", ".join(filter(None, [_pairs(state.set), *others]))
+    others = [f for f in dict.fromkeys(state.assigned) if f not in (*state.set, *state.clear)]
+    sets = ", ".join(filter(None, [_pairs(state.set), *others]))
+    verbs = {"sets": sets, "clears": ", ".join(state.clear)}
+    return " and ".join(f"{verb} {fields}" for verb, fields in verbs.items() if fields)
 
 
 def _pairs(where: Mapping[str, object]) -> str:
