@@ -87,6 +87,7 @@ class Claimer:
             return search.won
         assert self._group
         token, key = lease["token"], lease["group"]["key"]
+        search.closed_groups.clear()
         members = all_of(self._open(search), self._filters.in_group(key))
         try:
             keys = self._ids(self._commands.candidates(members, limit - 1))

@@ -15,7 +15,7 @@ INVALID = 121
 TIMED_OUT = 50
 # A unique index, the validator, the size limit, or a value of the wrong type in an expression.
 _ABOUT_THE_JOB = {
-    DUPLICATE, INVALID, 2, 14, 15, 28, 171, 241, 10334, 16554, 16555, 16556, 16609, 16612,
+    DUPLICATE, INVALID, 2, 14, 15, 28, 171, 241, 388, 10334, 16554, 16555, 16556, 16609, 16612,
     17419, 17420, 28762, 28763, 40390, 7157723,
 }  # fmt: skip
 _UNPARSABLE = {9, 168, 16020, 17276, 31325}

@@ -80,10 +80,10 @@ class Terms:
         """From 1: the number of a running job's attempt, or of a ready job's next."""
         if not self.queue.attempts:
             return 1
-        counts = self.queue.attempts.counts
+        counts, counted = self.queue.attempts.counts, _number(self.queue.attempts.field, 0)
         if counts == "retries" and not running:
-            return {"$cond": [self.was_claimed(), self.count(2), self.count(1)]}
-        return self.count(0 if counts == "claims" and running else 1)
+            return {"$add": [counted, {"$cond": [self.was_claimed(), 2, 1]}]}
+        return counted if counts == "claims" and running else {"$add": [counted, 1]}
 
     def is_last_attempt(self, *, running: bool, spare: int = 0) -> Any:
         """Whether an expired lease would fail the job, now or within `spare` more attempts."""
@@ -91,7 +91,7 @@ class Terms:
         if not attempts or not self.queue.failed:
             return False
         limit = attempts.limit
-        stated = {"$ifNull": [f"${limit}", _NO_LIMIT]} if isinstance(limit, str) else limit
+        stated = _number(limit, _NO_LIMIT) if isinstance(limit, str) else limit
         allowed = {"$add": [stated, int(attempts.counts == "retries") - spare]}
         return {"$gte": [self.attempt(running=running), allowed]}
 
@@ -123,6 +123,11 @@ def in_seconds(seconds: Any) -> Any:
 
 def is_set(field: str) -> Document:
     return {"$gt": [f"${field}", None]}
+
+
+def _number(field: str, otherwise: int) -> Document:
+    """One job with a value of the wrong type must not break a query over many."""
+    return {"$cond": [{"$isNumber": f"${field}"}, f"${field}", otherwise]}
 
 
 def all_of(*filters: Document) -> Document:
