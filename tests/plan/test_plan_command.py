@@ -149,6 +149,34 @@ def test_check_fails_on_drift_and_on_rows_that_copy_would_refuse(bots):
     run("plan", bots.url, "--check", "--out", "mistyped.toml", code=2)
 
 
+def test_storing_a_column_as_text_names_the_rules_that_would_break(bots, target, target_url):
+    bots.execute(f"ALTER TABLE runs ADD UNIQUE (cost); UPDATE runs SET cost = {'7' * 40} + id")
+    run("plan", bots.url)
+    edit('cost = { type = "decimal"', 'cost = { as = "string", type = "decimal"')
+    problems = run("plan", bots.url, "--json", code=2).json["problems"]
+    assert [problem.partition(":")[0] for problem in problems] == [
+        "collections.runs.checks.runs_cost_check",
+        "collections.runs.indexes.runs_cost_key",
+    ]
+    edit("runs_cost_check =", "# ")
+    edit("runs_cost_key =", "# replace me ")
+    details = {
+        each["name"]: each["detail"] for each in run("plan", bots.url, "--json").json["findings"]
+    }
+    edit("# replace me", details["unique:runs.runs_cost_key"].partition("indexes]: ")[2] + " #")
+    assert run("plan", bots.url, "--json").json["open_findings"] == ["check:runs.runs_cost_check"]
+    run("copy", bots.url, target_url)
+    assert target.runs.find_one({"_id": 1})["cost"] == "7" * 39 + "8"
+
+
+def test_filtering_a_parents_rows_needs_a_person(bots):
+    run("plan", bots.url)
+    edit('table = "bots"', 'table = "bots"\nrows = "id > 1"')
+    assert run("plan", bots.url, "--json").json["open_findings"] == ["rows:bots"]
+    edit("id > 1", "idd > 1")
+    assert "idd" in run("plan", bots.url, code=2).stderr
+
+
 def test_a_cron_job_suggests_a_ttl_and_stays_open_until_there_is_one(bots):
     # pg_cron's own table, attached to an extension that every server has.
     bots.execute("""

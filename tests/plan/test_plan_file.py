@@ -130,6 +130,7 @@ AT = 'at = { type = "date" }'
         ('order = ["at"]', "order = [{ feild = 1 }]", r'order\[0\]\.feild: .* mean "field"'),
         ('to = "users"', 'to = "user"', r'sender\.to: .* mean "users"'),
         ('["sender"]', '["send"]', r'who\.via: .* mean "sender"'),
+        ('"new" }\nat', '{ parent = { via = ["sender"], field = "x" } } }\nat', r"parent\.field"),
         ('"ids" }', '"id" }', r'id\.default: .* mean "ids"'),
         ('"new"}', "new}", r"waiting\.where: write Extended JSON"),
         ('"new"}', '"new", "status": "old"}', "repeats a key"),
@@ -210,3 +211,9 @@ def test_any_slip_of_the_hand_gives_a_plan_or_a_plan_error(data):
     except PlanError:
         return
     assert parse_plan(plan_to_toml(plan)) == plan
+
+
+def test_the_documented_example_loads():
+    page = (Path(__file__).parents[2] / "docs" / "plan.md").read_text(encoding="utf-8")
+    plan = parse_plan(page.split("```toml\n")[1].split("```")[0])
+    assert plan.collections["alerts"].columns["level"].default.value.value == 0

@@ -66,6 +66,13 @@ RULES = {
            CREATE UNIQUE INDEX ON t2 (b); ALTER TABLE t1 ADD CHECK (b > 0)""",
         [("x", 1), ("x", 1), ("y", 1), ("z", 1), (None, 1), ("x", 0), ("y", 0), ("x", None)],
     ),
+    "some partitions": (
+        """CREATE TABLE t (id int, a int, b int) PARTITION BY RANGE (a);
+           CREATE TABLE t1 PARTITION OF t (b NOT NULL, UNIQUE (a, b)) FOR VALUES FROM (1) TO (2);
+           CREATE TABLE t2 PARTITION OF t (UNIQUE (a, b)) FOR VALUES FROM (2) TO (3);
+           CREATE TABLE t3 PARTITION OF t FOR VALUES FROM (3) TO (4)""",
+        [(a, b) for a in (1, 2, 3) for b in (None, 1, 1)],
+    ),
     "checks pass on null": (
         """CREATE TABLE t (id int PRIMARY KEY, a int CHECK (a <> 3), b int, CHECK (a < b));
            CREATE INDEX ON t (id) WHERE a = 1; CREATE INDEX ON t (id DESC);

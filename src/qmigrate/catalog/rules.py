@@ -1,7 +1,7 @@
 """The rules of a table, as SQL states them.
 
-A rule's `partition` is the SQL condition for the rows that it covers, when it exists only on one
-partition. A rule of the whole table has none.
+A rule's `partition` is the SQL condition for the rows that it covers, when it exists only on some
+partitions. A rule of the whole table has none.
 """
 
 from dataclasses import dataclass
@@ -32,6 +32,10 @@ class SqlIndex:
     valid: bool = True  # False after a failed concurrent build
     own_equality: bool = False  # a key's collation or operator class decides what is equal
     partition: str | None = None
+
+    @property
+    def columns(self) -> set[str]:
+        return {key.column for key in self.keys if key.column}
 
 
 @dataclass(frozen=True)

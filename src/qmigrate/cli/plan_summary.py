@@ -20,7 +20,7 @@ from qmigrate.translate.finding import Finding, Verdict
 
 _COUNTS = ("read", "refused")
 _LISTED = 12  # of each kind of thing, without --all
-_BRANCHES = 30
+_BRANCHES = 20
 _TREE_DEPTH = 20
 _STYLES = {
     Verdict.MONGODB: "green", Verdict.RUNTIME: "cyan", Verdict.APPROXIMATE: "yellow",

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from qmigrate.plan.decoding import KeyPath, Mistakes, key_path
-from qmigrate.plan.model import EXACT, LEASE, Collection, Plan
+from qmigrate.plan.model import EXACT, LEASE, Collection, Column, Plan
 from qmigrate.plan.names import usual_field_name
-from qmigrate.plan.queue import Queue, State
+from qmigrate.plan.queue import Paused, Queue, State
 from qmigrate.plan.rules import Owner, Reference
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.plan.values import Bson, Model
@@ -22,7 +22,6 @@ _STATE_FIELDS = ("set", "clear", "now", "worker", "heartbeat", "deadline", "erro
 # The parts of a queue, and which of their keys name fields.
 _QUEUE_FIELDS = {
     "group": ("fields",),
-    "paused": ("field",),
     "attempts": ("field", "limit"),
     "timeout": ("field", "seconds"),
     "backoff": (),
@@ -141,6 +140,10 @@ class _Resolver:
         own, fields, place = self._plan.collections[name], self._fields[name], ("collections", name)
         return replace(
             own,
+            columns={
+                column: self._column(name, options, (*place, "columns", column))
+                for column, options in own.columns.items()
+            },
             indexes={
                 rule: fields.part(index, (*place, "indexes", rule), "keys")
                 for rule, index in own.indexes.items()
@@ -180,7 +183,13 @@ class _Resolver:
         queue = fields.part(queue, place, "order", "due", "route")
         return replace(queue, collection=collection, **changes)
 
-    def _paused(self, fields: _Fields, paused: Any, place: KeyPath) -> Any:
+    def _column(self, name: str, column: Column, place: KeyPath) -> Column:
+        if column.exclude or not (column.default and column.default.parent):
+            return column
+        parent = self._owner(name, column.default.parent, (*place, "default", "parent"))
+        return replace(column, default=replace(column.default, parent=parent))
+
+    def _paused(self, fields: _Fields, paused: Paused, place: KeyPath) -> Paused:
         if not (other := self._collection_name(paused.collection, (*place, "collection"))):
             return paused
         field = fields.field(paused.field, (*place, "field"))

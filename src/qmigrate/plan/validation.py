@@ -1,5 +1,6 @@
 """What the mover and the runtime rely on in a plan, beyond its shape."""
 
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, TypeAlias
@@ -8,12 +9,13 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 from bson import Decimal128
 
 from qmigrate.plan.decoding import KeyPath, key_path
-from qmigrate.plan.filters import PARTIAL_DEPTH, beyond_an_index, depth
+from qmigrate.plan.filters import PARTIAL_DEPTH, Filter, beyond_an_index, depth
 from qmigrate.plan.model import RESERVED_PREFIX, Collection, Column, Conversion, FieldType, Plan
 from qmigrate.plan.names import RESERVED_FIELDS, is_collection_name, is_field_name, is_index_name
+from qmigrate.plan.queue import tested_fields
 from qmigrate.plan.queue_check import queue_problems
 from qmigrate.plan.retention import NOTHING_FINISHED, finished_filter
-from qmigrate.plan.rules import Default, Index, Reference
+from qmigrate.plan.rules import Default, Index, Owner, Reference
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.plan.values import Bson
 
@@ -37,6 +39,12 @@ _HOLDS: dict[FieldType, tuple[type, ...]] = {
     "array": (list,), "object": (dict,), "json": (object,),
 }  # fmt: skip
 _LOSSY_KEY = "this column is part of the key, and two rows could become one. Remove this option."
+_STALE = (
+    "it tests {field} as a {column.type}, but that is now stored as {column.as_}. Edit the rule, "
+    "or remove it: `qmigrate plan` then shows what can take its place."
+)
+_NO_ANCESTOR = "`via` must list references that lead to the column in `field`."
+_LONGEST_OFFSET = 1000 * 365 * 86_400
 _FIELD_RULE = f"cannot be empty, hold a dot, start with $, or be {', '.join(RESERVED_FIELDS)}"
 
 
@@ -95,20 +103,27 @@ def _collection_problems(plan: Plan, name: str, collection: Collection) -> Probl
     for column, options in collection.columns.items():
         for key, text in _column_problems(plan, options, column in collection.key):
             yield ("columns", column, key), text
+        parent = options.default.parent if options.default and not options.exclude else None
+        if parent and not _leads_to_column(plan, collection, parent):
+            yield ("columns", column, "default", "parent"), _NO_ANCESTOR
     for rule, index in collection.indexes.items():
         yield from ((("indexes", rule), text) for text in _index_problems(rule, index))
+    filters = {
+        **{("checks", rule): check for rule, check in collection.checks.items()},
+        **{("indexes", rule): index.where for rule, index in collection.indexes.items()},
+        **{("ttl", rule): ttl.where for rule, ttl in collection.ttl.items()},
+    }
+    for field, column in collection.fields().items():
+        if column.stored_type != column.type:
+            for place, where in filters.items():
+                if where and _tests_old_type(where.value, field, column):
+                    yield place, _STALE.format(field=field, column=column)
     for rule, reference in collection.references.items():
         for text in _reference_problems(collection, reference, plan.collections[reference.to]):
             yield ("references", rule), text
     for field, owner in collection.owners.items():
-        last = collection
-        for hop in owner.via:
-            last = plan.collections[last.references[hop].to]
-        if not owner.via or (last.columns and owner.field not in last.fields()):
-            yield (
-                ("owners", field),
-                "`via` must list references that lead to the column in `field`.",
-            )
+        if not _leads_to_column(plan, collection, owner):
+            yield ("owners", field), _NO_ANCESTOR
     for rule, ttl in collection.ttl.items():
         path, dated = ("ttl", rule), collection.fields().get(ttl.field)
         if collection.columns and (dated is None or dated.stored_type not in _TIMES):
@@ -122,12 +137,18 @@ def _collection_problems(plan: Plan, name: str, collection: Collection) -> Probl
         yield from (((*path, "where"), text) for text in _partial_problems(ttl.where))
 
 
+def _leads_to_column(plan: Plan, collection: Collection, owner: Owner) -> bool:
+    for hop in owner.via:
+        collection = plan.collections[collection.references[hop].to]
+    return bool(owner.via) and (not collection.columns or owner.field in collection.fields())
+
+
 def _column_problems(plan: Plan, column: Column, in_key: bool) -> Iterator[tuple[str, str]]:
     if column.as_ and column.type not in _CONVERTS.get(column.as_, (column.type,)):
         fitting = ", ".join(_CONVERTS[column.as_])
         yield "as", f'"{column.as_}" fits the types {fitting}, and this is {column.type}.'
     if column.zone is not None:
-        if column.type != "date" or column.as_ == "string":
+        if column.type not in ("date", "array", "object") or column.as_ == "string":
             yield "zone", "only a timestamp that is stored as a time can have a zone."
         elif not _is_zone(column.zone):
             hint = did_you_mean(column.zone, available_timezones())
@@ -152,8 +173,11 @@ def _column_problems(plan: Plan, column: Column, in_key: bool) -> Iterator[tuple
 
 def _default_problems(plan: Plan, column: Column, default: Default) -> Iterator[str]:
     stored = column.stored_type
-    if sum(part is not None for part in (default.value, default.generate, default.counter)) != 1:
+    given = sum(part is not None for part in (default.value, default.generate, default.counter))
+    if given > 1 or not (given or default.parent):
         yield "give exactly one of value, generate and counter."
+    elif not abs(default.plus_seconds) <= _LONGEST_OFFSET:
+        yield "plus_seconds must be within a thousand years."
     elif default.counter is not None:
         if default.counter not in plan.counters:
             hint = did_you_mean(default.counter, plan.counters)
@@ -173,6 +197,32 @@ def _fits(value: Any, stored: FieldType) -> bool:
     if isinstance(value, bool):
         return stored in ("bool", "json")
     return value is None or isinstance(value, _HOLDS[stored])
+
+
+def _tests_old_type(where: Filter, field: str, column: Column) -> bool:
+    """Such a check would refuse every document, and such an index would cover none."""
+    for key, test in where.items():
+        if key in ("$and", "$or", "$nor"):
+            stale = any(_tests_old_type(part, field, column) for part in test)
+        elif key == "$expr":  # unless it converts the field, as $toDecimal does
+            stale = field in tested_fields(test) and not re.search(
+                r"'\$(to[A-Z]|convert)", str(test)
+            )
+        else:
+            stale = key == field and _compares_old_type(test, column)
+        if stale:
+            return True
+    return False
+
+
+def _compares_old_type(test: Any, column: Column) -> bool:
+    if isinstance(test, list):
+        return any(_compares_old_type(each, column) for each in test)
+    if not isinstance(test, dict):
+        return not _fits(test, "double" if column.stored_type == "long" else column.stored_type)
+    if "$type" in test or "$exists" in test:
+        return test.get("$type", "json") == column.type
+    return any(_compares_old_type(each, column) for each in test.values())
 
 
 def _index_problems(name: str, index: Index) -> Iterator[str]:

@@ -7,8 +7,10 @@ deleted from the plan, edited, or added to the source since, cannot pass unnotic
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from qmigrate.plan.model import Collection
-from qmigrate.plan.rules import Index
+from qmigrate.plan.rules import Default, Index
 from qmigrate.translate.finding import Finding, Verdict
 from qmigrate.translate.terms import Scope
 
@@ -32,7 +34,10 @@ class Piece:
             return any(serves(index, self.value) for index in collection.indexes.values())
         if self.place in RULE_SECTIONS:
             return self.value in getattr(collection, self.place).values()
-        return bool(getattr(collection.columns[self.name], self.place) == self.value)
+        held = getattr(collection.columns[self.name], self.place)
+        if isinstance(held, Default):  # an ancestor's value comes on top of SQL's default
+            held = replace(held, parent=None)
+        return bool(held == self.value)
 
 
 @dataclass(frozen=True)

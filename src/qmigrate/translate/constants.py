@@ -14,7 +14,7 @@ from bson import Binary, Decimal128, Int64
 from sqlglot import exp
 
 from qmigrate.catalog.tables import SqlType
-from qmigrate.translate.sql import Untranslatable, bare
+from qmigrate.translate.sql import Untranslatable, bare, casts_to
 
 NAN = Decimal128("NaN")  # MongoDB holds every NaN equal, and unlike a float's this one is, too
 DAY = 86_400_000_000  # microseconds
@@ -148,24 +148,26 @@ def _cast(constant: Constant, to: exp.DataType) -> Constant:
     sizes = [int(size.name) for size in to.expressions if size.name.isdigit()]
     if value is None:
         return constant
-    if to.is_type("array") and to.expressions:
+    if casts_to(to, "array") and to.expressions:
         return Constant(tuple(_cast(item, to.expressions[0]) for item in items_of(constant)))
     if isinstance(value, tuple):
         return Constant(tuple(_cast(item, to) for item in value))
-    if to.is_type("interval"):
+    if casts_to(to, "interval"):
         return Constant(parse_interval(value)) if isinstance(value, str) else constant
-    if to.is_type("boolean") and isinstance(value, str):
+    if casts_to(to, "boolean") and isinstance(value, str):
         return Constant(_BOOLEANS.get(value.lower(), value))
-    if to.is_type("date") and isinstance(value, str):
+    if casts_to(to, "date") and isinstance(value, str):
         return Constant(re.sub(r"[ T]\d\d:\S*", "", value))
-    if to.is_type(*exp.DataType.TEXT_TYPES) and isinstance(value, str | Decimal):
+    if casts_to(to, "text", "varchar", "char", "bpchar", "name") and isinstance(
+        value, str | Decimal
+    ):
         return Constant(str(value)[: sizes[0] if sizes else None])
-    if to.is_type("float", "double"):
+    if casts_to(to, "float", "double"):
         number = _number(value)
-        return Constant(Decimal(single(number) if to.is_type("float") else float(number)))
-    if to.is_type("decimal", "smallint", "int", "bigint"):
+        return Constant(Decimal(single(number) if casts_to(to, "float") else float(number)))
+    if casts_to(to, "decimal", "smallint", "int", "bigint"):
         number = _number(value)
-        if (to.is_type("decimal") and not sizes) or not number.is_finite():
+        if (casts_to(to, "decimal") and not sizes) or not number.is_finite():
             return Constant(number)
         return Constant(rounded(number, sizes[1] if len(sizes) > 1 else 0))
     return constant

@@ -1,5 +1,6 @@
 """Column defaults."""
 
+import re
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
@@ -14,12 +15,23 @@ from qmigrate.translate.carried import Carried, Piece, carried, with_caveats
 from qmigrate.translate.constants import Constant, Interval, constant_of, rounded, to_bson
 from qmigrate.translate.filters import FIRST_DATE, LAST_DATE
 from qmigrate.translate.finding import Verdict
-from qmigrate.translate.sql import Untranslatable, bare, call, is_now, parse, uncast, unknown
+from qmigrate.translate.sql import (
+    Untranslatable,
+    bare,
+    call,
+    casts_to,
+    is_now,
+    parse,
+    uncast,
+    unknown,
+)
 from qmigrate.translate.terms import INTEGERS, NUMBERS, TIMES, Scope
 
+_NEXT = re.compile(r"\(?nextval\('(?:[^']|'')*'::regclass\)(?:\)::(?:smallint|integer|numeric))?")
 _UUID_FUNCTIONS = ("uuid_generate_v4", "gen_random_uuid", "uuidv4")
 _ORDERED_UUID_FUNCTIONS = ("uuid_generate_v1", "uuid_generate_v1mc", "uuid_generate_v7", "uuidv7")
 _GIVES = {"now": "the current time", "today": "the current day in UTC", "uuid": "a random UUID"}
+_DECIMAL_DIGITS = 34
 _CLAMPS = {"infinity": LAST_DATE, "-infinity": FIRST_DATE}
 
 
@@ -51,15 +63,15 @@ def _translate(scope: Scope, column: SqlColumn, caveats: list[str]) -> Default |
     planned, kind = scope.collection.columns[column.name], column.type.kind
     if planned.stored_type != planned.type:
         raise Untranslatable(f"the plan stores the column as {planned.as_}")
-    if column.default is None:
+    if column.default is None or (
+        column.sequence and kind in NUMBERS and _NEXT.fullmatch(column.default)
+    ):
         return Default(counter=column.sequence)
     node = bare(parse(column.default, scope.catalog.dialect))
     if constant := constant_of(node):
         return _constant(constant, column, planned.zone, caveats)
     core = uncast(node)
     name, _ = call(core.expression if isinstance(core, exp.Dot) else core)
-    if name == "nextval" and column.sequence and kind in NUMBERS:
-        return Default(counter=column.sequence)
     random = isinstance(core, exp.Uuid) or name in _UUID_FUNCTIONS
     if kind in ("uuid", "text") and (random or name in _ORDERED_UUID_FUNCTIONS):
         caveats += [] if random else ["New UUIDs are random, and no longer ordered by time."]
@@ -77,7 +89,7 @@ def _moment(node: exp.Expr, caveats: list[str]) -> tuple[Literal["now", "today"]
         return "now", 0
     if isinstance(node, exp.CurrentDate):
         return "today", 0
-    if isinstance(node, exp.Cast) and node.to.is_type("date") and is_now(node.this):
+    if isinstance(node, exp.Cast) and casts_to(node.to, "date") and is_now(node.this):
         return "today", 0
     if isinstance(node, exp.Add | exp.Sub) and (start := _moment(node.left, caveats)):
         match constant_of(node.right):
@@ -105,8 +117,8 @@ def _constant(
     if isinstance(given, Decimal) and (sql_type.digits or sql_type.kind in INTEGERS):
         constant = Constant(rounded(given, sql_type.digits[1] if sql_type.digits else 0))
     value: Any = to_bson(constant, sql_type, zone)
-    if sql_type.kind == "numeric" and isinstance(value, int):
-        value = Decimal128(str(value))
+    if sql_type.kind == "numeric" and len(digits := str(constant.value)) <= _DECIMAL_DIGITS:
+        value = Decimal128(digits)  # with its trailing zeros, as a copied value has them
     if sql_type.padded:
         value = value.ljust(sql_type.length or 0)
     if isinstance(value, datetime) and value.microsecond % 1000:

@@ -1,5 +1,6 @@
 """How a plan's tables, columns, types and keys differ from the source's."""
 
+import math
 from collections.abc import Iterator
 
 from qmigrate.catalog.model import Catalog
@@ -58,10 +59,12 @@ def _column_drift(column: SqlColumn, planned: Column) -> Iterator[str]:
         return
     if planned.required and column.nullable:
         yield "the source allows NULL, but the plan says required"
+    if planned.enum and not sql.labels:
+        yield f"the source's {sql.name} allows any text, but the plan has an enum"
     if planned.enum and (new := [label for label in sql.labels if label not in planned.enum]):
         yield f"the plan's enum lacks {', '.join(new)}"
-    if planned.max_length is not None and (sql.length or 0) > planned.max_length:
-        yield f"the source allows {sql.length} characters, but max_length is {planned.max_length}"
+    if planned.max_length is not None and (sql.length or math.inf) > planned.max_length:
+        yield f"the source's {sql.name} allows more than max_length, {planned.max_length}"
     if planned.digits and planned.digits != sql.digits:
         yield f"the source has {sql.name}, but digits is {list(planned.digits)}"
     if planned.zone and (sql.element or sql).kind == "timestamptz":

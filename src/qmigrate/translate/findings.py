@@ -30,6 +30,7 @@ def find_all(catalog: Catalog, plan: Plan) -> list[Finding]:
             found += _of_shape(catalog, name, table)
             label = catalog.short_name(table.schema, table.name)
             found += _of_additions(label, collection, has_dependants=name in parents)
+            found += _only_in_plan(label, collection, rules)
     found += [
         *_of_sequences(catalog, plan),
         *object_findings(catalog, plan),
@@ -88,6 +89,12 @@ def _of_shape(catalog: Catalog, name: str, table: Table) -> Iterator[Finding]:
 
 def _of_additions(label: str, collection: Collection, has_dependants: bool) -> Iterator[Finding]:
     """What the plan does beyond SQL."""
+    if collection.rows:
+        verdict, detail = Verdict.APPROXIMATE, "Only the rows that match `rows` move."
+        if has_dependants:
+            verdict = Verdict.NEEDS_YOU
+            detail += " Leave out the rows that refer to the others too, or they arrive as orphans."
+        yield Finding("rows", label, "", verdict, detail)
     for field, owner in collection.owners.items():
         detail = f"A copy of {owner.field}, reached by {', '.join(owner.via)}."
         yield Finding("owner", label, field, Verdict.RUNTIME, detail)
@@ -103,6 +110,18 @@ def _of_additions(label: str, collection: Collection, has_dependants: bool) -> I
             fields = ", ".join(reference.fields)
             detail = f"No index starts with {fields}, so each delete from {reference.to} scans."
             yield Finding("index", label, name, Verdict.APPROXIMATE, detail)
+
+
+def _only_in_plan(label: str, collection: Collection, rules: list[Carried]) -> Iterator[Finding]:
+    """Rules that a person added, or that the source has dropped since."""
+    pieces = [piece for rule in rules for piece in rule.pieces]
+    from_sql, names = [piece.value for piece in pieces], {piece.name for piece in pieces}
+    unique = {name: index for name, index in collection.indexes.items() if index.unique}
+    detail = "Only the plan has this rule, so rows in the source may break it."
+    for kind, section in (("unique", unique), ("check", collection.checks)):
+        for name, rule in section.items():
+            if name not in names and rule not in from_sql:
+                yield Finding(f"added-{kind}", label, name, Verdict.APPROXIMATE, detail)
 
 
 def _of_sequences(catalog: Catalog, plan: Plan) -> Iterator[Finding]:

@@ -20,7 +20,7 @@ from qmigrate.translate.constants import constant_of
 from qmigrate.translate.filters import ALWAYS, NEVER, Filter, all_of, any_of, for_index
 from qmigrate.translate.finding import Verdict
 from qmigrate.translate.predicates import to_filter
-from qmigrate.translate.sql import Untranslatable, bare, parse, unknown
+from qmigrate.translate.sql import Untranslatable, bare, casts_to, parse, unknown
 from qmigrate.translate.terms import Scope, column_term, term_of
 
 _MAX_COALESCED = 3  # each doubles the number of indexes
@@ -200,7 +200,7 @@ def _key(scope: Scope, key: IndexKey) -> _Key | None:
 
 def _without_text_cast(node: exp.Expr) -> exp.Expr:
     node = bare(node)
-    as_text = isinstance(node, exp.Cast) and node.to.is_type("text")
+    as_text = isinstance(node, exp.Cast) and casts_to(node.to, "text")
     return bare(node.this) if as_text else node
 
 

@@ -17,7 +17,7 @@ class Untranslatable(Exception):
     """MongoDB cannot state this exactly. The message completes "Not carried, because ..."."""
 
 
-@lru_cache(1024)
+@lru_cache(16_384)
 def parse(sql: str, dialect: str) -> exp.Expr:
     """The tree is shared between callers: copy it before changing it."""
     if len(sql) > MAX_SQL_LENGTH:
@@ -52,6 +52,11 @@ def call(node: exp.Expr) -> tuple[str, list[exp.Expr]]:
     return (node.name.lower(), node.expressions) if isinstance(node, exp.Anonymous) else ("", [])
 
 
+def casts_to(to: exp.DataType, *names: str) -> bool:
+    """By sqlglot's names for types. Its own `is_type` parses each name again on every call."""
+    return isinstance(to.this, exp.DType) and to.this.name.lower() in names
+
+
 def plain_operator(node: exp.Operator) -> type[exp.Binary] | None:
     """The comparison that OPERATOR(schema.op) names, as PostgreSQL prints those of citext."""
     return _OPERATORS.get(str(node.args["operator"]).rpartition(".")[2])
@@ -66,7 +71,7 @@ def is_now(node: exp.Expr) -> bool:
     if name == "timezone" and len(arguments) == 2:
         return uncast(arguments[0]).name.upper() == "UTC" and is_now(arguments[1])
     if isinstance(node, exp.Cast):
-        return node.to.is_type("timestamp", "timestamptz", "datetime") and is_now(node.this)
+        return casts_to(node.to, "timestamp", "timestamptz", "datetime") and is_now(node.this)
     return isinstance(node, exp.CurrentTimestamp | exp.Localtimestamp | exp.UtcTimestamp) or (
         name in ("now", "clock_timestamp", "statement_timestamp", "transaction_timestamp")
     )

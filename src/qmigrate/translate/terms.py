@@ -11,7 +11,7 @@ from qmigrate.catalog.tables import Kind, SqlColumn, SqlType, Table
 from qmigrate.plan.model import EXACT, Collection
 from qmigrate.translate.constants import DAY, Constant, Interval, constant_of, to_bson
 from qmigrate.translate.filters import ALWAYS, NEVER, Filter, absent, all_of, any_of, present
-from qmigrate.translate.sql import Untranslatable, bare, call, is_now, unknown
+from qmigrate.translate.sql import Untranslatable, bare, call, casts_to, is_now, unknown
 
 INTEGERS = ("int16", "int32", "int64")
 NUMBERS = (*INTEGERS, "numeric", "float64")  # MongoDB computes with these as SQL does
@@ -152,7 +152,7 @@ def _cast(node: exp.Cast, term: Term, scope: Scope) -> Term:
     kind, to = term.type.kind, node.to
     if to.expressions:
         raise unknown(node, scope.catalog.dialect)
-    if kind == "text" and to.is_type("text", "varchar"):
+    if kind == "text" and casts_to(to, "text", "varchar"):
         field = None if term.type.padded else term.field
         return replace(term, type=SqlType("text", "text"), field=field)
     widens = {
@@ -170,8 +170,8 @@ def _cast(node: exp.Cast, term: Term, scope: Scope) -> Term:
         "jsonb": ("jsonb",),
         "interval": ("interval",),
     }
-    if to.is_type(*widens.get(kind, ())) and kind in widens:
-        as_double = kind in INTEGERS and to.is_type("double")
+    if casts_to(to, *widens.get(kind, ())) and kind in widens:
+        as_double = kind in INTEGERS and casts_to(to, "double")
         return replace(term, type=SqlType("float64", "float64")) if as_double else term
     if to.sql(scope.catalog.dialect).lower() == term.type.name.lower():
         return term

@@ -1,3 +1,4 @@
+import gc
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -58,6 +59,7 @@ def plan(
 
     --schema, --table, --exclude, --ttl, --owner and --claim-sql may be repeated.
     """
+    gc.set_threshold(500_000)  # a large catalog is many objects, and all of them stay
     from qmigrate.cli.plan_markdown import require_report_path, write_report
     from qmigrate.cli.plan_summary import conclude, show_survey
     from qmigrate.cli.progress import ShownProgress

@@ -39,10 +39,18 @@ _IMMOVABLE = {
 
 
 def union_all(connection: Connection, queries: list[str]) -> Iterator[Any]:
-    """In batches, since planning a UNION takes time that grows faster than its length."""
+    """In batches, since planning a UNION takes time that grows faster than its length.
+
+    Each batch gives back its locks, which cover every index and come from a pool that the
+    application shares.
+    """
     for first in range(0, len(queries), _UNION_BATCH):
         query = " UNION ALL ".join(queries[first : first + _UNION_BATCH])
-        yield from connection.exec_driver_sql(query, execution_options={"no_parameters": True})
+        connection.exec_driver_sql("SAVEPOINT batch")
+        rows = connection.exec_driver_sql(query, execution_options={"no_parameters": True}).all()
+        connection.exec_driver_sql("ROLLBACK TO batch")
+        connection.exec_driver_sql("RELEASE batch")
+        yield from rows
 
 
 @dataclass(frozen=True)

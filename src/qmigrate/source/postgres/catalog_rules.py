@@ -56,6 +56,14 @@ FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid
 WHERE i.indrelid = ANY(CAST(:oids AS oid[]))
 """)
 
+_PARTITION_NOT_NULL = text("""
+SELECT a.attrelid, a.attname || '_not_null', quote_ident(a.attname) || ' IS NOT NULL'
+FROM pg_attribute a JOIN pg_inherits ON inhrelid = a.attrelid
+JOIN pg_attribute parent ON (parent.attrelid, parent.attname) = (inhparent, a.attname)
+WHERE a.attrelid = ANY(CAST(:oids AS oid[])) AND a.attnotnull AND NOT parent.attnotnull
+ORDER BY a.attrelid, a.attnum
+""")
+
 _BOUNDS = text("""
 SELECT oid, coalesce(pg_get_partition_constraintdef(oid), 'true')
 FROM unnest(CAST(:oids AS oid[])) AS oid
@@ -82,6 +90,8 @@ class Rules:
             if not (detail := details[oid, index["name"]]).covered:
                 self._indexes[oid].append(_index(index, detail))
         partitions = [member.oid for member in relations.members if member.oid != member.root]
+        for row in connection.execute(_PARTITION_NOT_NULL, {"oids": partitions}):
+            self._checks[row[0]].append(Check(row[1], row[2]))
         self._bounds: dict[int, str] = {
             row[0]: row[1] for row in connection.execute(_BOUNDS, {"oids": partitions})
         }
@@ -116,25 +126,26 @@ class Rules:
         return self._gather(root, self._checks)
 
     def _gather(self, root: Relation, by_relation: dict[int, list[Rule]]) -> tuple[Rule, ...]:
-        """A rule that every partition repeats becomes one rule of the table."""
+        """A rule that several partitions repeat becomes one rule."""
         gathered = list(by_relation[root.oid])
         alike: dict[Rule, list[tuple[Relation, Rule]]] = defaultdict(list)
         for member in self._relations.family[root.oid]:
             for rule in by_relation[member.oid] if member is not root else ():
                 alike[replace(rule, name="")].append((member, rule))
         for shape, holders in alike.items():
-            if self._holds_everywhere(root, shape, {member.oid for member, _ in holders}):
+            bounds = [self._bounds[member.oid] for member, _ in holders]
+            if isinstance(shape, SqlIndex) and not shape.unique:
+                gathered.append(holders[0][1])
+            elif isinstance(shape, SqlIndex) and not self._fix_partition(root, shape.columns):
+                # Rows of different partitions may be equal, so each keeps its own rule.
+                gathered += [replace(rule, partition=self._bounds[m.oid]) for m, rule in holders]
+            elif self._cover(root, {member.oid for member, _ in holders}):
                 gathered.append(holders[0][1])
             else:
-                gathered += [replace(rule, partition=self._bounds[m.oid]) for m, rule in holders]
+                gathered.append(replace(holders[0][1], partition=" OR ".join(bounds)))
         return tuple(gathered)
 
-    def _holds_everywhere(self, root: Relation, rule: Rule, holders: set[int]) -> bool:
-        if isinstance(rule, SqlIndex):
-            if not rule.unique:
-                return True
-            if not self._fix_partition(root, {key.column for key in rule.keys if key.column}):
-                return False
+    def _cover(self, root: Relation, holders: set[int]) -> bool:
         return all(
             any(member.oid in holders for member in self._relations.lineage(leaf))
             for leaf in self._relations.leaves(root)
