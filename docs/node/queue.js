@@ -17,6 +17,7 @@ class Queue {
     const explained = BSON.EJSON.parse(explainedJson);
     const queue = explained.queues[name];
     if (!queue.commands.claim) throw new Error(`${name} needs more than one command for a claim`);
+    if (queue.cascades) throw new Error(`ending a job of ${name} needs a cascade`);
     Object.assign(this, { db, worker, phase: explained.phase, commands: queue.commands });
     this.leaseSeconds = queue.lease_seconds;
   }
@@ -65,10 +66,10 @@ class Queue {
     const filled = fill(command, new Map(Object.entries(values)));
     // With useBigInt64, an id above 2^53 comes back exactly.
     const reply = await this.db.command(filled, { useBigInt64: true });
-    // db.command reports these in its reply, and does not throw.
+    // A write can fail inside a reply that says ok.
     const failure = reply.writeConcernError ?? reply.writeErrors?.[0];
-    if (failure) throw Object.assign(new Error(`MongoDB error ${failure.code}`), { code: failure.code });
-    return reply;
+    if (!failure) return reply;
+    throw Object.assign(new Error(`MongoDB error ${failure.code}`), { code: failure.code });
   }
 }
 

@@ -95,7 +95,7 @@ CASES = {
         JOBS + ROWS,
         f"SELECT id FROM jobs WHERE {PENDING} ORDER BY created_at LIMIT 3 FOR UPDATE SKIP LOCKED;"
         "UPDATE jobs SET status = 'running', locked_by = ? WHERE id IN (?)",
-        statements=range(0, 2),
+        statements=range(2),
         batch=3,
     ),
     "delete": Case(

@@ -108,7 +108,8 @@ def test_failing_reaping_and_a_stale_owner_in_node(bots, target, target_url):
         const lost = await queue.complete(stale).catch((error) => error instanceof LeaseLost);
         await queue.fail(second, "again");
         await queue.fail(await queue.claim(), "$botId");
-        await db.collection("_qmigrate").updateOne({ _id: "migration" }, { $set: { phase: "returning" } });
+        const leaving = { $set: { phase: "returning" } };
+        await db.collection("_qmigrate").updateOne({ _id: "migration" }, leaving);
         return [String(stale.id), lost, await queue.claim()];""",
     )
     job = target.runs.find_one(int(outcome[0]))
@@ -124,19 +125,33 @@ def test_consume_and_a_cascade_in_node(bots, target, target_url):
     signed_in = in_node(
         target_url,
         f"""const commands = BSON.EJSON.parse(explained), results = [];
-        const send = (command, values) => db.command(fill(command, new Map(Object.entries(values))));
+        const send = (command, given) => db.command(fill(command, new Map(Object.entries(given))));
         for (const token of {tokens}) {{
           const reply = await send(commands.consume.magic_links[0].command, {{ "<token>": token }});
           results.push(Boolean(reply.value));
         }}
-        const values = {{ "<bots._id>": 2, "<run>": new BSON.ObjectId(), "<intent for bots>": new BSON.ObjectId() }};
+        const [run, intent] = [new BSON.ObjectId(), new BSON.ObjectId()];
+        const values = {{ "<bots._id>": 2, "<run>": run, "<intent for bots>": intent }};
         for (const {{ command }} of commands.delete.bots) await send(command, values);
+        values["<bots._id>"] = 3; // only as far as its own removal
+        for (const {{ command }} of commands.delete.bots) {{
+          await send(command, values);
+          if (command.delete === "bots") break;
+        }}
         return results;""",
     )
     assert signed_in == [True, False, False, False]
     assert not target.bots.find_one(2) and not target.runs.find_one({"botId": 2})
     assert target.runs.find_one({"botId": 1})
+    assert not target.bots.find_one(3)
+    wait_until(lambda: run("sweep", target_url) and not target.runs.find_one({"botId": 3}))
     run("verify", target_url, "--data")
+
+
+def test_the_documented_way_to_an_id_shares_the_runtimes_counter(bots, target_url):
+    snippet = (EXAMPLE.parent / "node.md").read_text().split("```js")[1].split("```")[0]
+    assert int(in_node(target_url, f"{snippet} return String(next);")) == FIRST_ID + 300
+    assert bots.queue("runs").enqueue({"botId": 1})["_id"] == FIRST_ID + 301
 
 
 def test_with_a_url_every_step_names_its_index(bots, target, target_url):

@@ -28,7 +28,7 @@ class Library:
 BOSS = Library(
     "pgboss_job",
     "data",
-    {"name": "short", "policy": "short"},
+    {"name": "short"},
     {"singleton_key": "another"},
     tuple({"name": name} for name in ("plain", "short", "single", "stately", "paused")),
 )

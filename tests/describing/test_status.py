@@ -57,9 +57,15 @@ def test_the_figures(queue, target, target_url):
     report = run("status", target_url, "--json").json
     health = report["queues"][NAME]
     assert (report["ok"], report["phase"], report["unreadable"]) == (True, "none", [])
-    assert health["depth"] == dict(
-        ready=3, waiting=1, running=1, done=1, failed=1, cancelled=0, other=1
-    )
+    assert health["depth"] == {
+        "ready": 3,
+        "waiting": 1,
+        "running": 1,
+        "done": 1,
+        "failed": 1,
+        "cancelled": 0,
+        "other": 1,
+    }
     assert 600 <= health["oldest_ready_seconds"] < 660
     assert (health["leases"], health["expired_leases"], health["near_attempt_limit"]) == (1, 1, 1)
     assert health["claim_uses_index"] and health["claim_milliseconds"] > 0

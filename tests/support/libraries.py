@@ -21,8 +21,12 @@ def drive(library, action, url):
     script, package = DRIVERS[library]
     node = install_node(package) if package else None
     finished = subprocess.run(
-        [node.program if node else sys.executable, Path(__file__).parent / "drivers" / script]
-        + [action, url],
+        [
+            node.program if node else sys.executable,
+            Path(__file__).parent / "drivers" / script,
+            action,
+            url,
+        ],
         env=node.environment if node else None,
         capture_output=True,
         text=True,

@@ -38,7 +38,7 @@ class Metrics:
             yield _gauge(
                 "lag_seconds", "How far the target is behind.", [], [([], feed.lag_seconds)]
             )
-            retained = [([], feed.retained_wal_bytes)]
+            retained: list[tuple[list[str], float | None]] = [([], feed.retained_wal_bytes)]
             yield _gauge(
                 "retained_wal_bytes", "WAL that the source keeps for the feed.", [], retained
             )

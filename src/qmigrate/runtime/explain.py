@@ -1,4 +1,4 @@
-"""`explain`: the commands behind claims, `consume` and `delete`, from the runtime's own builders."""
+"""`explain`: the commands behind claims, `consume` and `delete`, from the runtime's builders."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,9 +1,11 @@
 """A queue's commands with placeholders, for workers in other languages."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from qmigrate.plan.model import Plan
 from qmigrate.runtime.client import Document
+from qmigrate.runtime.links import Links
 from qmigrate.runtime.queue.commands import LEASE_EXPIRED, Claimant, Commands
 from qmigrate.runtime.queue.terms import all_of
 
@@ -18,16 +20,20 @@ def explain_queue(plan: Plan, name: str) -> Document:
     commands = Commands(plan, name)
     queue, filters = commands.queue, commands.filters
     held = filters.held(_TOKEN, [_ID])
-    steps = _claim(commands) | {
+    steps: dict[str, Sequence[Document | None]] = {
+        **_claim(commands),
         "heartbeat": [commands.heartbeat(held, queue.lease_seconds)],
         "complete": [commands.complete(held)],
         "fail": [commands.retry(held, _ERROR), commands.give_up(held, _ERROR)],
         "release": commands.release(held),
         "reap": _reap(commands),
     }
+    deletes = any(state.delete for state in queue.states.values())
     return {
         "collection": queue.collection,
         "lease_seconds": queue.lease_seconds,
+        # Where ending a job deletes it, what refers to it must then go too.
+        "cascades": deletes and bool(Links(plan).into(queue.collection)),
         "commands": {step: _unmarked([*filter(None, each)]) for step, each in steps.items()},
     }
 

@@ -7,9 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from qmigrate.errors import UsageError
+from qmigrate.plan.filters import conjuncts
 from qmigrate.plan.queue import Attempts, Backoff, Group, Queue, State, tested_fields
 from qmigrate.plan.values import Bson
-from qmigrate.translate.filters import NEVER, Filter, all_of, conjuncts
+from qmigrate.translate.filters import NEVER, Filter, all_of
 from qmigrate.translate.queues import vocabulary as usual
 from qmigrate.translate.queues.assignments import Assignments, read_assignments, worker_fields
 from qmigrate.translate.queues.claim_file import CannotCarry, ClaimFile, statements

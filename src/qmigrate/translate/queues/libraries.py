@@ -9,9 +9,9 @@ from qmigrate.catalog.model import Catalog
 from qmigrate.catalog.tables import Table
 from qmigrate.plan.model import Collection, Plan
 from qmigrate.plan.queue import Queue
-from qmigrate.plan.rules import Reference
+from qmigrate.plan.rules import Default, Owner, Reference
 from qmigrate.plan.values import Bson
-from qmigrate.translate.queues.preset_file import Link, Preset, presets
+from qmigrate.translate.queues.preset_file import Inherited, Link, Preset, presets
 from qmigrate.translate.queues.renaming import Rename, renamed, renamed_bson
 
 
@@ -74,6 +74,8 @@ def with_preset(catalog: Catalog, plan: Plan, found: Installation) -> Plan:
     queues = dict(plan.queues)
     if name := found.collection(found.preset.jobs, catalog, plan):
         queues[name] = _queue(catalog, plan, found, name)
+        if inherited := found.preset.inherited:
+            collections[name] = _inheriting(collections[name], inherited, plan)
     return replace(plan, collections=collections, queues=queues)
 
 
@@ -89,6 +91,18 @@ def _queue(catalog: Catalog, plan: Plan, found: Installation, name: str) -> Queu
         )
         return replace(queue, paused=paused)
     return queue
+
+
+def _inheriting(jobs: Collection, inherited: Inherited, plan: Plan) -> Collection:
+    columns = dict(jobs.columns)
+    for name, reference in jobs.references.items():
+        if reference.fields == (jobs.field_of(inherited.via),):
+            for column in inherited.columns.split():
+                field = plan.collections[reference.to].field_of(column)
+                own = columns[column].default or Default()
+                default = replace(own, parent=Owner(via=(name,), field=field))
+                columns[column] = replace(columns[column], default=default)
+    return replace(jobs, columns=columns)
 
 
 def _fields_of(collection: Collection) -> Rename:

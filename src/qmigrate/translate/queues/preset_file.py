@@ -21,6 +21,13 @@ class Link(Model, frozen=True, kw_only=True):
     on_delete: Action = "restrict"
 
 
+class Inherited(Model, frozen=True, kw_only=True):
+    """Columns that a new job takes from the row that it refers to, where that has a value."""
+
+    via: str  # the job's column that holds the reference
+    columns: str
+
+
 class Retention(Model, frozen=True, kw_only=True):
     table: str
     column: str
@@ -55,6 +62,7 @@ class Preset(Model, frozen=True, kw_only=True):
     tables: str  # the library's others
     queue: Queue
     references: tuple[Link, ...] = ()
+    inherited: Inherited | None = None
     retention: tuple[Retention, ...] = ()
     replaced: tuple[Replaced, ...] = ()
     lost: tuple[Lost, ...] = ()

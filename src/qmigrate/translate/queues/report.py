@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from qmigrate.catalog.model import Catalog
-from qmigrate.plan.model import Plan
+from qmigrate.plan.model import Collection, Plan
 from qmigrate.plan.queue import Queue
 from qmigrate.translate.finding import Finding, Verdict
 from qmigrate.translate.queues.endings import status_field
@@ -51,7 +51,7 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
     if queue.assumed and (status := status_field(queue, jobs)) in jobs.fields and status:
         filters = str([state.filter for state in queue.states.values()])
         if strays := [text for text in jobs.declared_labels(status) if repr(text) not in filters]:
-            detail = f"A job whose {status} is {' or '.join(strays)} is in no state, and is never claimed."
+            detail = f"No state has the {status} {' or '.join(strays)}, so it is never claimed."
             yield Finding("queue-assumed", label, status, Verdict.APPROXIMATE, detail)
     ranked = {key.field for key in queue.sort_keys if not key.ranks}
     for column in table.columns:
@@ -112,14 +112,11 @@ def _settled(finding: Finding, catalog: Catalog, plan: Plan, found: Installation
         is_own = finding.kind in kinds.split() and finding.subject.startswith(qualifier)
         return is_own and any(fnmatchcase(n, p) for n in names for p in patterns.split())
 
-    for link in preset.references:
-        child = found.collection(link.table, catalog, plan)
-        if child and is_among("reference", f"{link.table}.*"):
-            collection = plan.collections[child]
-            reference = collection.references.get(finding.subject)
-            if reference and linked(collection, link, reference.to) == collection:
-                detail = f"On delete {link.on_delete}, as {preset.library} keeps it."
-                return replace(finding, verdict=Verdict.RUNTIME, detail=detail)
+    if finding.kind in ("reference", "default") and finding.verdict == Verdict.NEEDS_YOU:
+        name = found.collection(tables.get(finding.table or "", ""), catalog, plan)
+        if name and _is_as_preset(finding, plan.collections[name], found):
+            detail = f"As {preset.library} keeps it, which is more than SQL declares."
+            return replace(finding, verdict=Verdict.RUNTIME, detail=detail)
     for replaced in preset.replaced:
         if is_among(replaced.kind, replaced.names):
             return replace(finding, verdict=Verdict.RUNTIME, detail=replaced.by)
@@ -127,3 +124,16 @@ def _settled(finding: Finding, catalog: Catalog, plan: Plan, found: Installation
         if is_among(lost.kind, lost.names):
             return replace(finding, verdict=Verdict.APPROXIMATE, detail=lost.what)
     return finding
+
+
+def _is_as_preset(finding: Finding, collection: Collection, found: Installation) -> bool:
+    """Whether a rule differs from the source's only because the preset changed it."""
+    table = (collection.table or "").removeprefix(found.prefix)
+    if finding.kind == "default":
+        column = collection.columns.get(finding.subject)
+        return bool(column and column.default and column.default.parent)
+    reference = collection.references.get(finding.subject)
+    return any(
+        reference and link.table == table and linked(collection, link, reference.to) == collection
+        for link in found.preset.references
+    )
