@@ -81,7 +81,7 @@ def test_dry_run_and_check_change_nothing(target, target_url):
     assert target.list_collection_names() == ["links"]
     command(target_url)
     assert "Nothing to do" in command(target_url, "--check").stdout
-    label = [('"queued", "done"', '"queued", "done", "lost"')]
+    label = [('"running", "done"', '"running", "done", "lost"')]
     assert "validator" in command(target_url, "--check", edits=label, code=1).stdout
     command(target_url, edits=label)
     target.runs.insert_one({"_id": 1, "bot_id": 1, "status": "lost"})

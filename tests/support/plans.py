@@ -28,7 +28,7 @@ checks.budget_positive = '{"$or": [{"budget": null}, {"budget": {"$gt": 0}}]}'
 key = ["id"]
 columns.id = { type = "long", required = true, default.counter = "runs_id" }
 columns.bot_id = { type = "long", required = true }
-columns.status = { type = "string", required = true, enum = ["queued", "done"], default.value = '"queued"' }
+columns.status = { type = "string", required = true, enum = ["queued", "running", "done"], default.value = '"queued"' }
 references.runs_bot = { fields = ["bot_id"], to = "bots", on_delete = "cascade" }
 owners.owner_id = { via = ["runs_bot"], field = "user_id" }
 
@@ -42,6 +42,14 @@ indexes.links_token = { keys.token = 1, unique = true }
 indexes.links_expiry = { keys.expires_at = 1 }
 ttl.links_ttl = { field = "expires_at", after_seconds = 3600 }
 """  # noqa: E501
+
+QUEUE = """
+[queues.runs]
+collection = "runs"
+ready.set.status = "queued"
+running.set.status = "running"
+done.set.status = "done"
+"""
 
 
 def bots_plan(*edits, extra=""):

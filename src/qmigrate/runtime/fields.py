@@ -126,6 +126,10 @@ class Fields:
                 continue  # the caller takes it from the parent
             if rule.counter:
                 values = iter(reserve(rule.counter, len(lacking)))
+                if column.stored_type == "long":  # needs no check, and ids are many
+                    for row, value in zip(lacking, map(Int64, values), strict=True):
+                        row[field] = value
+                    continue
             elif rule.generate == "uuid" or column.stored_type in ("json", "array", "object"):
                 values = (self.default(field, now) for _ in lacking)
             else:

@@ -28,10 +28,11 @@ def planned_indexes(plan: Plan, name: str) -> dict[str, Index]:
         for rule, reference in collection.references.items()
     ] + [(f"{field}_lookup", (field,), False) for field in collection.owners]
     lookups += [
-        (f"{'_'.join(reference.to_fields)}_key", reference.to_fields, False)
+        (f"{'_'.join(reference.to_fields)}_key", reference.to_fields, reference.ignore_case)
         for child in plan.collections.values()
         for reference in child.references.values()
         if reference.to == name
+        and reference.to_fields != ("_id",)
         and not any({*reference.to_fields} <= index.keys.keys() for index in indexes.values())
     ]
     for index_name, fields, ignore_case in lookups:

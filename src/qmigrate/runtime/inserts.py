@@ -1,11 +1,12 @@
 """Inserting documents as SQL would: defaults, counters, references and owner copies."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import bson
-from bson.raw_bson import RawBSONDocument
 from pymongo.client_session import ClientSession
 from pymongo.errors import BulkWriteError, DocumentTooLarge
 
@@ -23,6 +24,7 @@ from qmigrate.runtime.target import BATCH, Target
 
 # A document of MongoDB's full 16 MiB could be stored, but never claimed.
 _MAX_BYTES = 16 * 1024 * 1024 - 16 * 1024
+_ENCODED_AT_ONCE = 100
 
 
 def insert_many(
@@ -41,10 +43,15 @@ def insert_many(
         raise key_in_use(name)
     parents = Parents(target, session)
     parents.assume(name, documents)
+    families = _families(target, name, documents)
+    firsts = [family[0] for family in families]
     for link in links.out_of(name):
-        parents.require(link, documents)
+        parents.require(link, firsts)
     for copy in links.copies_in(name):
-        set_owners(parents, copy, documents)
+        set_owners(parents, copy, firsts)
+        for family in families:
+            for document in family:
+                document[copy.field] = family[0][copy.field]
     for copy in links.inherited_by(name):
         lacking = [each for each, row in zip(documents, rows, strict=True) if copy.field not in row]
         values = [pick(document, copy.hops[0].child_paths) for document in lacking]
@@ -55,11 +62,11 @@ def insert_many(
 
     if in_transaction := bool(session and session.in_transaction):
         skip_duplicates = False  # MongoDB aborts a transaction at the first
-        hold_parents(target, name, documents, links.out_of(name), parents)
+        hold_parents(target, name, firsts, links.out_of(name), parents)
     results, error = _write(target, name, documents, session, skip_duplicates)
     written = [document for document in results if document]
     if written and not in_transaction and (links.out_of(name) or links.into(name)):
-        written, lost = _look_again(target, name, written)
+        written, lost = _look_again(target, name, written, firsts)
         error = lost or error
     if isinstance(error, Refused) and not in_transaction:
         error.inserted = written
@@ -111,6 +118,19 @@ def hold_parents(
         raise missing_parent(next(iter(lost.values())))
 
 
+def _families(target: Target, name: str, documents: list[Document]) -> list[list[Document]]:
+    """Documents grouped by their references, so that each set of parents is checked once."""
+    paths = [path for link in target.links.out_of(name) for path in link.child_paths]
+    families: defaultdict[Hashable, list[Document]] = defaultdict(list)
+    try:
+        references = itemgetter(*paths)
+        for document in documents:
+            families[references(document)].append(document)
+    except (KeyError, TypeError):  # remainders, values that cannot be hashed, or no references
+        return [[document] for document in documents] if paths else []
+    return list(families.values())
+
+
 def _write(
     target: Target,
     name: str,
@@ -118,14 +138,12 @@ def _write(
     session: ClientSession | None,
     skip_duplicates: bool,
 ) -> tuple[list[Document | None], QmigrateError | None]:
-    # Encoded first, so that a value that BSON cannot hold stops the insert before any write.
-    encoded = [bson.encode(document, codec_options=CODEC) for document in documents]
-    if max(map(len, encoded)) > _MAX_BYTES:
-        raise DocumentTooLarge("no room would be left for a claim")
+    for start in range(0, len(documents), _ENCODED_AT_ONCE):
+        _check_storable(documents[start : start + _ENCODED_AT_ONCE])
     results: list[Document | None] = [*documents]
     try:
         target.db[name].insert_many(
-            [RawBSONDocument(each) for each in encoded],
+            documents,
             ordered=not skip_duplicates,
             session=session,
         )
@@ -144,12 +162,28 @@ def _write(
     return results, None
 
 
+def _check_storable(documents: list[Document]) -> None:
+    """The driver would find out only after it had sent the documents before these."""
+
+    def too_large(document: Document) -> bool:
+        return len(bson.encode(document, codec_options=CODEC)) > _MAX_BYTES
+
+    if too_large({"": documents}) and any(map(too_large, documents)):
+        raise DocumentTooLarge("no room would be left for a claim")
+
+
 def _look_again(
-    target: Target, name: str, documents: list[Document]
+    target: Target, name: str, documents: list[Document], firsts: list[Document]
 ) -> tuple[list[Document], Refused | None]:
     """Undo the documents that lost a race with a delete, and mend the owners of the others."""
     links = target.links
     underway, parents = Underway(target, name), Parents(target)  # in this order
+    if not (
+        underway
+        or any(parents.dangling(link, firsts) for link in links.out_of(name))
+        or any(set_owners(parents, copy, [*map(dict, firsts)]) for copy in links.copies_in(name))
+    ):
+        return documents, None
     lost = losers(target, name, documents, links.out_of(name), parents, underway)
     error: Refused | None = missing_parent(next(iter(lost.values()))) if lost else None
     # The children of a reused key are another's, so these go without a cascade.

@@ -39,8 +39,10 @@ class Parents:
             if key not in known and link.is_whole(value)
         }
         missing = list(wanted.values())
+        # The index on _id never has a collation.
+        collation = None if link.parent_paths == ("_id",) else link.collation
         for start in range(0, len(missing), BATCH):
-            for parent in self._find(link, missing[start : start + BATCH], None):
+            for parent in self._find(link, missing[start : start + BATCH], collation):
                 known[identity(pick(parent, link.parent_paths))] = parent
         for key, value in wanted.items():
             if key not in known:

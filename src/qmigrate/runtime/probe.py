@@ -17,7 +17,6 @@ from pymongo.errors import PyMongoError
 
 from qmigrate.errors import CheckFailed, QmigrateError
 from qmigrate.plan.model import RESERVED_PREFIX
-from qmigrate.runtime.audit import plan_checks
 from qmigrate.runtime.client import Database, Document, mongo_errors, open_database
 from qmigrate.runtime.phase import PlanArgument, find_plan, require_plan
 
@@ -75,6 +74,8 @@ def verify(
         if report.run("connect", connect) and _Probe(opened[0]).run(report):
             target = opened[0]
             if found := (require_plan if data else find_plan)(target, plan):
+                from qmigrate.runtime.audit import plan_checks  # most of the runtime
+
                 for name, check in plan_checks(found, data=data).items():
                     report.run(name, partial(check, target, found))
     return report

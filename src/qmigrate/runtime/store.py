@@ -40,6 +40,7 @@ class Store(Target):
     def __init__(self, db: Database, plan: Plan, *, owns_client: bool = False) -> None:
         super().__init__(db, plan)
         self._owns_client = owns_client
+        self._queues: dict[str, Queue] = {}
 
     def insert(
         self, collection: str, fields: Mapping[str, Any], *, session: ClientSession | None = None
@@ -126,7 +127,7 @@ class Store(Target):
     def queue(self, name: str) -> "Queue":
         from qmigrate.runtime.queue.queue import Queue  # which imports this module
 
-        return Queue(self, name)
+        return self._queues.get(name) or self._queues.setdefault(name, Queue(self, name))
 
     def sweep(self) -> Swept:
         """Finish interrupted deletes, expire documents that have dependants, and reap leases."""

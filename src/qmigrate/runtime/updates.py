@@ -18,8 +18,8 @@ from qmigrate.runtime.links import BLOCKING
 from qmigrate.runtime.owners import set_owners, spread_owner
 from qmigrate.runtime.parents import Parents, missing_parent
 from qmigrate.runtime.paths import assigned, assignment_stages, by_id, equal_to, identity, pick
-from qmigrate.runtime.refusals import DUPLICATE_KEY, FAILED_VALIDATION, Refused
-from qmigrate.runtime.rewrites import Rehearsal, immutable_key, still_referenced
+from qmigrate.runtime.refusals import DUPLICATE_KEY, FAILED_VALIDATION, Invalid, Refused
+from qmigrate.runtime.rewrites import Rehearsal, assignments_for, immutable_key, still_referenced
 from qmigrate.runtime.target import Target
 
 
@@ -27,8 +27,15 @@ def update(
     target: Target, name: str, id: Any, changes: Mapping[str, Any], session: ClientSession | None
 ) -> Document | None:
     fields, collection = target.fields(name), target.db[name]
-    values = fields.assignments({**fields.stamps(), **changes})
+    changes = fields.stamps() | {fields.resolve(field): value for field, value in changes.items()}
     which = by_id([{"_id": id}])
+    values = fields.assignments({field: v for field, v in changes.items() if v is not None})
+    try:
+        values |= fields.assignments({field: v for field, v in changes.items() if v is None})
+    except Invalid:
+        if collection.find_one(which, ["_id"], session=session):
+            raise
+        return None  # SQL checks NOT NULL only in the rows that it changes
     if not values:
         return collection.find_one(which, session=session)
     if values.keys().isdisjoint([*target.links.tracked(name), *fields.key]):
@@ -50,6 +57,17 @@ def _write(
     )
 
 
+def _own_actions(target: Target, name: str, before: Document, after: Document) -> Document:
+    """What ON UPDATE assigns to a document that refers to itself."""
+    values: Document = {}
+    for link in target.links.into(name):
+        if link.child == name and link.moved(before, after) and link.rule.on_update not in BLOCKING:
+            held, old = pick(after, link.child_paths), pick(before, link.parent_paths)
+            if link.folded(held) == link.folded(old):
+                values |= assignments_for(target.fields(name), link, after)
+    return values
+
+
 class _Update:
     """One try at an update that touches a reference, a referenced value or an owner."""
 
@@ -62,7 +80,8 @@ class _Update:
         session: ClientSession | None,
     ) -> None:
         self.target, self.name, self.session = target, name, session
-        self.before, self.after, self.values = before, assigned(before, values), dict(values)
+        values = values | _own_actions(target, name, before, assigned(before, values))
+        self.before, self.after, self.values = before, assigned(before, values), values
         self.changed = {
             path
             for path, value in values.items()
