@@ -86,15 +86,15 @@ def _partial(keys: Keys, condition: dict[str, Any]) -> Index:
 
 
 def _indexable(condition: dict[str, Any]) -> dict[str, Any]:
-    """The terms that a partial index accepts. Leaving one out only makes the index larger."""
+    """The terms that a partial index accepts. Leaving one out only makes the index larger.
+
+    $or is accepted, but the planner then passes the index over once a query has further terms.
+    """
     terms: dict[str, Any] = {}
     for field, test in condition.items():
         if field == "$and":
             for part in test:
                 terms |= _indexable(part)
-        elif field == "$or":
-            if all(_indexable(part) == part and "$or" not in part for part in test):
-                terms[field] = test
         elif not field.startswith("$") and (
             not isinstance(test, dict) or test.keys() <= _PARTIAL_OPERATORS
         ):

@@ -26,6 +26,7 @@ from qmigrate.runtime.queue.spread import Spread
 from qmigrate.runtime.queue.terms import all_of
 
 _BRIEF_PATIENCE_MS = 250
+_ONE_BY_ONE_SECONDS = 0.25
 _OWNER = f"{LEASE}.group"
 LARGEST_BATCH = 1000
 
@@ -97,7 +98,14 @@ class Claimer:
                 pairs = enumerate(zip(keys, line, strict=False))
                 keys = keys[: next((at for at, (a, b) in pairs if a != b), len(line))]
             if keys:
-                self._stamp(self._commands.claim_batch(search.claimant, token, members, keys))
+                batch = self._commands.claim_batch(search.claimant, token, members, keys)
+                try:
+                    self._server.write(batch)
+                except errors.OperationFailure as error:
+                    if not _blames_job(error):
+                        raise
+                    # Only the first is kept, so the job at fault is passed over when it leads.
+                    self._settler.each(self._settler.release, token, keys)
             won = self._read_back(token, [leader["_id"], *keys])
         except BaseException:
             self._doubtful.append(token)
@@ -146,53 +154,54 @@ class Claimer:
                     return
                 self._spread.overshot(position)
                 continue
-            before = len(search.won)
             taken = _safe_to_fetch(page, search.starting)
             if position:  # a group's earlier jobs may be among those passed over
                 taken = [job for job in taken if "group" not in job]
-            for (grouped, last), run in groupby(
-                taken, lambda job: ("group" in job, job.get("last"))
-            ):
-                if grouped:
-                    for candidate in run:
-                        self._claim_in_group(search, candidate)
-                else:
-                    self._claim_run(search, [job["_id"] for job in run], bool(last))
-            won = len(search.won) - before
+            won = self._claim_page(search, taken)
             emptied = not position and won == len(page) < size
             if emptied or (won and search.starting is not None):
                 return
 
-    def _claim_run(self, search: Search, keys: list[Any], last: bool) -> None:
+    def _claim_page(self, search: Search, page: list[Document]) -> int:
+        before = len(search.won)
+        for (grouped, last), run in groupby(page, lambda job: ("group" in job, job.get("last"))):
+            if grouped:
+                for candidate in run:
+                    self._claim_in_group(search, candidate)
+            elif not self._claim_run(search, [job["_id"] for job in run], bool(last)):
+                break
+        return len(search.won) - before
+
+    def _claim_run(self, search: Search, keys: list[Any], last: bool) -> bool:
+        """False if it stopped at a job that cannot be claimed, so that the page is out of date."""
         claimable = all_of(self._guard(search, last), self._filters.ungrouped())
-        won: list[Document] = []
-        one_by_one = len(keys) == 1 or search.met_lock
-        if not one_by_one:
-            token = new_token()
-            command = self._commands.claim_batch(search.claimant, token, claimable, keys)
-            search.note_write()
-            try:
-                matched = self._stamp(command)
-                won = [] if matched == 0 else self._read_back(token, keys)
-                one_by_one = matched is None
-            except BaseException as error:
-                self._doubt(search, token, error)
-                if not _blames_job(error):
-                    raise
-                one_by_one = True
-        if one_by_one:
-            stamped = {identity(job["_id"]): job for job in won}
-            search.won += won  # so that an error below does not strand them
-            start = len(search.won) - len(won)
-            for key in keys:
-                if identity(key) not in stamped and (
-                    job := self._claim_one(search, claimable, key)
-                ):
-                    search.won.append(job)
-            search.won[start:] = _in_order(search.won[start:], keys)
-        else:
-            search.won += won
-            self._spread.record(len(keys), len(won))
+        if len(keys) > 1 and not search.met_lock and self._claim_batch(search, claimable, keys):
+            return True
+        ends = time.monotonic() + _ONE_BY_ONE_SECONDS
+        for key in keys:
+            known = len(search.duplicates)
+            if job := self._claim_one(search, claimable, key):
+                search.won.append(job)
+            if len(search.duplicates) > known or time.monotonic() > ends:
+                return False
+        return True
+
+    def _claim_batch(self, search: Search, claimable: Document, keys: list[Any]) -> bool:
+        """False, with nothing claimed, if one of the jobs is refused or locked."""
+        token = new_token()
+        command = self._commands.claim_batch(search.claimant, token, claimable, keys)
+        search.note_write()
+        try:
+            won = self._read_back(token, keys) if self._server.write(command) else []
+        except BaseException as error:
+            # The server went by _id, so what it stamped before it stopped may be out of turn.
+            self._doubt(token, error)
+            if not _blames_job(error):
+                raise
+            return False
+        search.won += won
+        self._spread.record(len(keys), len(won))
+        return True
 
     def _claim_in_group(self, search: Search, candidate: Document) -> None:
         """The unique index settles a race for a slot; the checks after it see every other owner."""
@@ -274,21 +283,12 @@ class Claimer:
             return self._server.take(command)
         except BaseException as error:
             if not is_refusal(error):
-                self._doubt(search, token, error)
+                search.met_lock = _blames_job(error)
+                self._doubt(token, error)
             raise
 
-    def _stamp(self, batch: Document) -> int | None:
-        """How many were won; None if the server stopped at a job that it refuses."""
-        try:
-            return self._server.write(batch)
-        except errors.OperationFailure as error:
-            if not is_refusal(error):
-                raise
-            return None
-
-    def _doubt(self, search: Search, token: str, error: BaseException) -> None:
+    def _doubt(self, token: str, error: BaseException) -> None:
         if _blames_job(error):
-            search.met_lock = True
             self._hand_back(token)
         else:
             self._doubtful.append(token)
@@ -335,11 +335,20 @@ def _blames_job(error: BaseException) -> bool:
 
 
 def _safe_to_fetch(page: list[Document], starting: int | None) -> list[Document]:
-    """A crash fails a job on its last attempt. So none waits, and none has others run after it."""
+    """Where a fetch ahead must end.
+
+    A crash fails a job on its last attempt, so none waits, and none has others run after it. And a
+    group's second job could start as soon as its first ends, so nothing may overtake it.
+    """
     if starting is None:
         return page
-    first_last = next((at for at, job in enumerate(page) if job.get("last")), len(page))
-    return page[: max(starting, first_last)]
+    groups = set()
+    for position, job in enumerate(page):
+        group = identity(job["group"]) if "group" in job else None
+        if job.get("last") or (group and group in groups):
+            return page[: max(starting, position)]
+        groups.add(group)
+    return page
 
 
 def _in_order(jobs: list[Document], keys: list[Any]) -> list[Document]:

@@ -65,6 +65,9 @@ class Commands:
             shown["last"] = last
         if grouped := self.terms.is_grouped():
             shown["group"] = {"$cond": [grouped, self.terms.group_key(), "$$REMOVE"]}
+        if skip and self.queue.running.filter:
+            # Without this term the index alone does the skipping. The claim itself still has it.
+            claimable = {name: test for name, test in claimable.items() if name != LEASE}
         pipeline = self.order.pipeline([claimable], limit, skip)
         return self._read([*pipeline, {"$project": shown}], limit)
 

@@ -33,6 +33,7 @@ class Lanes:
         self._buffer: SimpleQueue[Job | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._abandoned = False
+        self.halts_on_failure = False  # so that the job's retry is not overtaken
 
     def give(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -65,6 +66,8 @@ class Lanes:
     def _report(self, outcome: Outcome) -> None:
         if not self._abandoned:
             self.outcomes.append(outcome)
+            if outcome.error is not None and self.halts_on_failure:
+                self.outcomes.extend([Outcome(job, None) for job in self.take_back()])
         if self._buffer.empty():  # until then, outcomes gather into a batch
             self._wake()
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _TICK = 0.05  # the longest that an outcome waits to be recorded, or a stop to be seen
 _AHEAD_SECONDS = 0.25
 _MOST_AHEAD = 500
+_GROWTH = 7
 _MOST_BYTES_AHEAD = 16 * 2**20
 _UNSTARTED_SECONDS = 1  # then a job goes back, for a worker that is free
 _FIRST_POLL = 0.01
@@ -63,6 +64,7 @@ class Worker:
         self._wake = threading.Event()
         self._ended = threading.Event()
         self._lanes = open_lanes(handler, settings.concurrency, self._wake.set)
+        self._lanes.halts_on_failure = settings.concurrency == 1 and _retries_at_once(queue)
         self._watcher = Watcher(queue.server.collection, queue.description, self._hear_news)
         self._news = False  # something may have become claimable since the last claim began
         self._claim_at = 0.0
@@ -70,7 +72,7 @@ class Worker:
         self._busy_since = inf
         self._drained = False
         self._ahead = 0  # jobs to fetch beyond the free lanes
-        self._room = _MOST_AHEAD  # as many as memory allows
+        self._room = _MOST_AHEAD  # as many as memory and the server allow
         self._take_back_at = inf
         self._trouble: str | None = None  # what was last logged
 
@@ -121,16 +123,18 @@ class Worker:
         outcomes = self._lanes.outcomes
         if not (count := len(outcomes)):
             return
-        seconds = 0.0
+        times = []
         for _ in range(count):
             outcome = outcomes.popleft()
             self._holding.note(outcome)
-            seconds += outcome.seconds or 0
+            if outcome.seconds is not None:
+                times.append(outcome.seconds)
         self._news = True  # a group may have fallen free, or a handler may have enqueued
         horizon = min(_AHEAD_SECONDS, self._lease / 8)
-        rounds = int(horizon * count / max(seconds, 1e-6))
+        rounds = int(horizon * len(times) / max(sum(times), 1e-6))
         # Growing by steps keeps one quick job from pulling in many slow ones.
-        self._ahead = min(rounds * self._settings.concurrency, self._ahead + 3 * count, _MOST_AHEAD)
+        grown = (self._ahead if len(times) == count else 0) + _GROWTH * len(times)
+        self._ahead = min(rounds * self._settings.concurrency, grown, _MOST_AHEAD)
 
     def _claim(self) -> None:
         free = self._settings.concurrency - len(self._holding.jobs)
@@ -156,7 +160,13 @@ class Worker:
             self._lanes.give(jobs)
             self._take_back_at = now + min(_UNSTARTED_SECONDS, self._lease / 2)
             sample = bson.encode(jobs[-1].document, codec_options=CODEC)
-            self._room = _MOST_BYTES_AHEAD // len(sample)
+            # A batch must fit in memory, and on a slow server well within a claim's patience.
+            pace = len(jobs) / max(now - search.began, 1e-6)
+            in_time = int(pace * self._settings.claimant.patience_ms / 2000)
+            self._room = min(
+                _MOST_BYTES_AHEAD // len(sample), max(in_time, len(jobs) // 2, _GROWTH)
+            )
+            self._ahead = min(self._ahead, len(jobs))
             self._claim_at, self._poll = now, _FIRST_POLL
             if len(jobs) < free:  # there may be more behind a job that could not be fetched ahead
                 self._wake.set()
@@ -228,3 +238,9 @@ class Worker:
         if trouble != self._trouble:
             log.warning("%s: %s", self._queue.name, trouble or "Claiming jobs.")
             self._trouble = trouble
+
+
+def _retries_at_once(queue: "Queue") -> bool:
+    described, backoff = queue.description, queue.description.backoff
+    retried = described.attempts or not described.failed
+    return bool(retried and (not described.due or backoff.compute or not backoff.seconds))
