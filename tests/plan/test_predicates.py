@@ -171,6 +171,11 @@ def test_every_plain_comparison_is_translated(both, name):
             both.judge(condition, both.as_catalog_prints(condition))
 
 
+def test_a_long_list_is_translated(both):
+    condition = f"i1 NOT IN ({', '.join(map(str, range(2, 2000)))})"
+    both.judge(condition, condition)
+
+
 def test_every_function_is_translated(both):
     for condition in (*SPECIAL, "c1 = 'a'", "c1 <> 'a'", "c1 = c2"):
         both.judge(condition, condition)

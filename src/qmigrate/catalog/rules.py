@@ -49,6 +49,7 @@ class ForeignKey:
     on_update: Action = "no action"
     clears: tuple[str, ...] = ()  # the columns of ON DELETE SET NULL (...); empty for all
     match_full: bool = False
+    period: bool = False  # the last column must lie within the parent's ranges, not equal one
     deferrable: bool = False
     valid: bool = True
     partition: str | None = None

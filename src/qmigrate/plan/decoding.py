@@ -59,7 +59,7 @@ def to_bson(_: type, written: object) -> Bson:
     """Extended JSON in a string, or any other TOML value as it stands."""
     try:
         parsed = Bson.parse(written) if isinstance(written, str) else Bson(written)
-        if _deeper_than(parsed.value, MAX_NESTING):
+        if deeper_than(parsed.value, MAX_NESTING):
             raise RecursionError
         bson.encode({"": parsed.value})
     except RecursionError:
@@ -72,9 +72,9 @@ def to_bson(_: type, written: object) -> Bson:
     return parsed
 
 
-def _deeper_than(value: Any, levels: int) -> bool:
+def deeper_than(value: Any, levels: int) -> bool:
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return any(levels == 0 or _deeper_than(each, levels - 1) for each in inner)
+    return any(levels == 0 or deeper_than(each, levels - 1) for each in inner)
 
 
 def _expand_defaults(tables: dict[str, Any]) -> None:

@@ -108,16 +108,7 @@ def _collection_problems(plan: Plan, name: str, collection: Collection) -> Probl
             yield ("columns", column, "default", "parent"), _NO_ANCESTOR
     for rule, index in collection.indexes.items():
         yield from ((("indexes", rule), text) for text in _index_problems(rule, index))
-    filters = {
-        **{("checks", rule): check for rule, check in collection.checks.items()},
-        **{("indexes", rule): index.where for rule, index in collection.indexes.items()},
-        **{("ttl", rule): ttl.where for rule, ttl in collection.ttl.items()},
-    }
-    for field, column in collection.fields().items():
-        if column.stored_type != column.type:
-            for place, where in filters.items():
-                if where and _tests_old_type(where.value, field, column):
-                    yield place, _STALE.format(field=field, column=column)
+    yield from _stale_rules(collection)
     for rule, reference in collection.references.items():
         for text in _reference_problems(collection, reference, plan.collections[reference.to]):
             yield ("references", rule), text
@@ -199,6 +190,19 @@ def _fits(value: Any, stored: FieldType) -> bool:
     return value is None or isinstance(value, _HOLDS[stored])
 
 
+def _stale_rules(collection: Collection) -> Problems:
+    filters = {
+        **{("checks", rule): check for rule, check in collection.checks.items()},
+        **{("indexes", rule): index.where for rule, index in collection.indexes.items()},
+        **{("ttl", rule): ttl.where for rule, ttl in collection.ttl.items()},
+    }
+    for field, column in collection.fields().items():
+        if column.stored_type != column.type:
+            for place, where in filters.items():
+                if where and _tests_old_type(where.value, field, column):
+                    yield place, _STALE.format(field=field, column=column)
+
+
 def _tests_old_type(where: Filter, field: str, column: Column) -> bool:
     """Such a check would refuse every document, and such an index would cover none."""
     for key, test in where.items():
@@ -221,7 +225,7 @@ def _compares_old_type(test: Any, column: Column) -> bool:
     if not isinstance(test, dict):
         return not _fits(test, "double" if column.stored_type == "long" else column.stored_type)
     if "$type" in test or "$exists" in test:
-        return test.get("$type", "json") == column.type
+        return bool(test.get("$type", "json") == column.type)
     return any(_compares_old_type(each, column) for each in test.values())
 
 

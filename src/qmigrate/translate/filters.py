@@ -58,19 +58,19 @@ class Values:
 
     @property
     def filter(self) -> Filter:
-        match self.values:
+        match values := _distinct(self.values):
             case []:
                 return ALWAYS if self.outside else NEVER
             case [value]:
                 return {self.field: {"$ne": value} if self.outside else value}
-        return {self.field: {"$nin" if self.outside else "$in": self.values}}
+        return {self.field: {"$nin" if self.outside else "$in": values}}
 
     def __invert__(self) -> "Values":
         return Values(self.field, self.values, not self.outside)
 
     def __and__(self, other: "Values") -> "Values":
         if self.outside and other.outside:
-            return Values(self.field, _distinct(self.values + other.values), outside=True)
+            return Values(self.field, self.values + other.values, outside=True)
         if self.outside:
             return other & self
         kept = [value for value in self.values if (value in other.values) != other.outside]

@@ -4,11 +4,13 @@ A condition is true, false or NULL. Negation is pushed down to the comparisons, 
 operand can be named, so no filter here mistakes "not true" for "false".
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlglot import exp
 
+from qmigrate.plan.decoding import MAX_NESTING, deeper_than
 from qmigrate.translate.comparisons import (
     MIRRORED,
     NEGATED,
@@ -80,10 +82,11 @@ def _parsed(sql: str | exp.Expr, scope: Scope) -> exp.Expr:
 
 
 def _translate(sql: str | exp.Expr, scope: Scope, wanted: _Wanted) -> Filter:
-    try:
-        return _Translator(scope).where(_parsed(sql, scope), wanted)
-    except RecursionError:
-        raise Untranslatable("its condition is nested too deeply") from None
+    with suppress(RecursionError):
+        where = _Translator(scope).where(_parsed(sql, scope), wanted)
+        if not deeper_than(where, MAX_NESTING - 8):  # callers wrap it, and a plan must hold it
+            return where
+    raise Untranslatable("its condition is nested too deeply")
 
 
 def _cases(node: exp.Expr) -> list[tuple[exp.Expr, exp.Expr]]:
@@ -210,6 +213,7 @@ class _Translator:
     def _compare_conditions(
         self, op: Operator, left: exp.Expr, right: exp.Expr | Constant, wanted: _Wanted
     ) -> Filter:
+        self.steps += 20
         if isinstance(right, Constant):
             right = exp.convert(right.value)
         op = op if wanted.answer else NEGATED[op]

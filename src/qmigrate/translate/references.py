@@ -49,6 +49,8 @@ def lookup_index(
 
 
 def _translate(scope: Scope, key: ForeignKey, parents: Parents) -> tuple[Reference, list[str]]:
+    if key.period:
+        raise Untranslatable("it matches by PERIOD, and references match only equal values")
     if key.partition:
         raise Untranslatable("only some of the table's partitions have it")
     if (key.to_schema, key.to_table) not in parents:
