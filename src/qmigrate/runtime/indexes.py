@@ -100,9 +100,11 @@ def _is_taken(index: Index, indexes: dict[str, Index]) -> bool:
 
 
 def _is_served(fields: Sequence[str], ignore_case: bool, indexes: dict[str, Index]) -> bool:
+    if "_id" in fields and not ignore_case:
+        return True
     return any(
         not index.where
         and index.ignore_case == ignore_case
         and set(list(index.keys)[: len(fields)]) == set(fields)
-        for index in [Index(keys={"_id": 1}), *indexes.values()]
+        for index in indexes.values()
     )
