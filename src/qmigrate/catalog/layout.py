@@ -12,9 +12,12 @@ order, then its tag. By kind, a cell holds:
     range                                     a record of lower, upper and bounds
     array                                     a record of its dimensions' text and its elements
     anything else                             UTF-8 text; JSON for hstore
+
+An unsigned int64 is sent as such. A value that has no such form is sent as an `Unfit` length.
 """
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from qmigrate.catalog.model import Catalog
 from qmigrate.catalog.tables import SqlColumn, SqlType, Table
@@ -30,6 +33,15 @@ _CONVERTED = {
     "date": SqlType("timestamptz", "timestamptz"),
     "date from milliseconds": SqlType("timestamptz", "timestamptz"),
 }
+
+
+class Unfit(IntEnum):
+    ZERO_DATE = -2
+    NO_SUCH_DAY = -3
+    NOT_A_FLAG = -4
+    NO_LABEL = -5
+    NOT_UNICODE = -6
+    TOO_FAR = -7
 
 
 @dataclass(frozen=True)
