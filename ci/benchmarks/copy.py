@@ -17,7 +17,7 @@ from support.commands import QMIGRATE
 from support.databases import postgres_database
 from support.proxy import Proxy
 
-PLAIN = [sys.executable, Path(__file__).with_name("_plain_copy.py")]
+PLAIN = [sys.executable, "-P", Path(__file__).with_name("_plain_copy.py")]
 OURS = "qmigrate copy"
 PARTS = ("routes", "again", "shapes", "small", "scale", "distant")
 

@@ -71,8 +71,9 @@ def test_keys_partitions_and_inheritance(source, target, target_url):
 def test_names_stay_text(source, target, target_url):
     source.execute("""
         CREATE SCHEMA "Ünï";
-        CREATE TABLE "Ünï"."[red]a"";
-        --%s" ("k'%(x)s" int PRIMARY KEY, "日本" text, t text, "a.b" int, "$c" int, _id int);
+        CREATE TABLE "Ünï"."[red]a""; --%s" (
+            "k'%(x)s" int PRIMARY KEY, "日本" text, t text, "a.b" int, "$c" int, _id int
+        );
         INSERT INTO "Ünï"."[red]a""; --%s" VALUES (1, '語', '$x', 2, 3, 4)
     """)
     result = run("copy", source.url, target_url)

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import lru_cache, partial
-from itertools import repeat
-from math import prod
+from functools import partial
 from struct import Struct
 from typing import TypeAlias
 
@@ -14,8 +12,9 @@ from qmigrate.catalog.layout import record_fields
 from qmigrate.catalog.tables import Kind, SqlType
 from qmigrate.codec import elements as bson
 from qmigrate.codec import json_values, numbers, times
-from qmigrate.codec.cells import Cells, Encoded, Problem, packed, spread
-from qmigrate.codec.elements import name_of, wrap_array
+from qmigrate.codec.cells import Cells, Integers, Strips
+from qmigrate.codec.elements import name_of
+from qmigrate.codec.encoded import Encoded, Problem, documents
 
 # Takes cells that are not NULL, and the field's name with its NUL.
 Kernel: TypeAlias = Callable[[Cells, bytes], Encoded]
@@ -26,6 +25,7 @@ _NOT_UTF8 = Problem(
 _LOWER_BOUND = Problem("the array's subscripts do not start at 1")
 _JSON_NULL = Problem("in an array, a JSON null could not be told from SQL's NULL")
 _LISTS_IN_DIMENSIONS = Problem("the array's dimensions could not be told from its elements' own")
+_JSON = ("json", "jsonb")
 _UNNAMED = b"\0"
 _int32_at = Struct(">i").unpack_from
 
@@ -34,119 +34,103 @@ def encode_column(
     cells: Cells, name: bytes, sql_type: SqlType, kernel: Kernel | None = None
 ) -> Encoded:
     kernel = kernel or _KERNELS.get(sql_type.kind) or partial(_NESTED[sql_type.kind], sql_type)
-    count, present = len(cells.starts), np.flatnonzero(cells.lengths >= 0)
-    if len(present) == count > 0:
+    count, is_null = len(cells), cells.lengths < 0
+    if count and not is_null.any():
         return kernel(cells, name)
-    # An absent field keeps SQL's NULL apart from JSON's null.
-    null = b"" if sql_type.kind in ("json", "jsonb") else bson.NULL + name
-    if not len(present):
-        return Encoded([null] * count)
-    some = kernel(cells.at(cells.starts[present], cells.lengths[present]), name)
-    return Encoded(
-        spread(some.elements, present, count, null),
-        some.exact and spread(some.exact, present, count, b""),
-        {int(present[position]): problem for position, problem in some.problems.items()},
-    )
-
-
-def documents_of(head: bytes, columns: list[list[bytes]], keep_empty: bool = True) -> list[bytes]:
-    """For each row, `head` and then the document of that row's elements."""
-    bodies = list(map(b"".join, zip(*columns, strict=True)))
-    sizes = np.fromiter(map(len, bodies), "<i4", len(bodies)) + np.int32(5)
-    heads = packed(head, sizes) if head else packed(sizes)
-    documents = list(map(b"".join, zip(heads, bodies, repeat(b"\0"), strict=False)))
-    if not keep_empty:
-        for position in np.flatnonzero(sizes == 5).tolist():
-            documents[position] = b""
-    return documents
+    nulls, present = np.flatnonzero(is_null), np.flatnonzero(~is_null)
+    result = Encoded(Strips(count))
+    if len(present):
+        result = kernel(cells[present], name).within(present, count)
+    if sql_type.kind not in _JSON:  # an absent field keeps SQL's NULL apart from JSON's null
+        result.elements += Strips.of(len(nulls), bson.NULL + name).within(nulls, count)
+    return result
 
 
 def _fixed(head: bytes, sent: str, stored: str, cells: Cells, name: bytes) -> Encoded:
-    return Encoded(packed(head + name, cells.numbers(sent).astype(stored)))
+    return Encoded(Strips.of(len(cells), head + name, cells.numbers(sent).astype(stored)))
 
 
 def _uuids(cells: Cells, name: bytes) -> Encoded:
-    return Encoded(packed(bson.BINARY + name + b"\x10\0\0\0\x04", cells.numbers("V16")))
+    return Encoded(
+        Strips.of(len(cells), bson.BINARY + name + b"\x10\0\0\0\x04", cells.numbers("V16"))
+    )
 
 
 def _binaries(cells: Cells, name: bytes) -> Encoded:
-    heads = packed(bson.BINARY + name, cells.lengths.astype("<i4"), b"\0")
-    return Encoded(list(map(bytes.__add__, heads, cells.values())))
+    return Encoded(
+        Strips.of(len(cells), bson.BINARY + name, cells.lengths.astype("<i4"), b"\0", cells)
+    )
 
 
 def _strings(cells: Cells, name: bytes) -> Encoded:
-    heads, texts = packed(bson.STRING + name, (cells.lengths + 1).astype("<i4")), cells.values()
-    result = Encoded(list(map(b"".join, zip(heads, texts, repeat(b"\0"), strict=False))))
+    sizes = (cells.lengths + 1).astype("<i4")
+    result = Encoded(Strips.of(len(cells), bson.STRING + name, sizes, cells, b"\0"))
     if not cells.checked_text:
-        for position, text in enumerate(texts):
+        for row, text in enumerate(cells.values()):
             if text.decode(errors="replace").encode() != text:
-                result.problems[position] = _NOT_UTF8
+                result.problems[row] = _NOT_UTF8
     return result
 
 
 def _records(sql_type: SqlType, cells: Cells, name: bytes) -> Encoded:
     fields, head = record_fields(sql_type), bson.DOCUMENT + name
-    parts = [
-        encode_column(column, name_of(field), field_type)
-        for column, (field, field_type) in zip(
-            cells.columns(len(fields), 4, 4), fields, strict=True
-        )
-    ]
-    exact = [part.exact for part in parts if part.exact]
-    return Encoded(
-        documents_of(head, [part.elements for part in parts] or [[b""] * len(cells.starts)]),
-        documents_of(head, exact, keep_empty=False) if exact else None,
-        {position: problem for part in parts for position, problem in part.problems.items()},
-    )
+    parts = Encoded(Strips(len(cells)))
+    for column, (field, field_type) in zip(cells.columns(len(fields), 4, 4), fields, strict=True):
+        parts += encode_column(column, name_of(field), field_type)
+    exact = parts.exact and documents(head, parts.exact, keep_empty=False)
+    return Encoded(documents(head, parts.elements), exact, parts.problems)
 
 
 def _arrays(sql_type: SqlType, cells: Cells, name: bytes) -> Encoded:
     assert sql_type.element is not None
     dimensions, contents = cells.columns(2, 4, 4)
-    shapes = [_shape(text) for text in dimensions.values()]
-    counts = [prod(shape or (0,)) for shape in shapes]
-    items = encode_column(_items(contents, counts), _UNNAMED, sql_type.element)
-    if sql_type.element.kind in ("json", "jsonb"):
-        nulls = [n for n, item in enumerate(items.elements) if item == bson.NULL + _UNNAMED]
-        items.problems |= dict.fromkeys(nulls, _JSON_NULL)
-    ends = np.cumsum(counts)
-
-    def arrays(parts: list[bytes]) -> list[bytes]:
-        filled, head = [part or bson.NULL + _UNNAMED for part in parts], bson.ARRAY + name
-        return [
-            head + _nest(filled[end - count : end], shape or ())
-            for end, count, shape in zip(ends.tolist(), counts, shapes, strict=True)
-        ]
-
-    result = Encoded(arrays(items.elements))
-    if exact := items.exact:
-        result.exact = [
-            array if any(exact[end - count : end]) else b""
-            for array, end, count in zip(arrays(exact), ends.tolist(), counts, strict=True)
-        ]
-    for position, problem in items.problems.items():
-        result.problems[int(ends.searchsorted(position, "right"))] = problem
-    for row, shape in enumerate(shapes):
-        if shape is None:
-            result.problems[row] = _LOWER_BOUND
-        elif len(shape) > 1 and sql_type.element.kind in ("json", "jsonb", "array"):
-            result.problems[row] = _LISTS_IN_DIMENSIONS
+    known: dict[bytes, int] = {}
+    which = np.array([known.setdefault(text, len(known)) for text in dimensions.values()])
+    shapes = list(map(_shape, known))
+    depths = np.array(list(map(len, shapes)))[which]
+    result = Encoded(Strips(len(cells)))
+    for depth in set(map(len, shapes)):
+        rows = np.flatnonzero(depths == depth)
+        if depth == 0 or (depth > 1 and sql_type.element.kind in (*_JSON, "array")):
+            result.problems |= dict.fromkeys(
+                rows.tolist(), _LISTS_IN_DIMENSIONS if depth else _LOWER_BOUND
+            )
+            continue
+        table = np.array([shape if len(shape) == depth else (0,) * depth for shape in shapes])
+        result += _equally_deep(sql_type.element, contents[rows], table[which[rows]], name).within(
+            rows, len(cells)
+        )
     return result
 
 
-@lru_cache(1024)
-def _shape(dimensions: bytes) -> tuple[int, ...] | None:
-    """(2, 3) for "[1:2][1:3]"; None if it does not count from 1."""
+def _shape(dimensions: bytes) -> tuple[int, ...]:
+    """(2, 3) for "[1:2][1:3]", and () for an array that does not count from 1."""
     bounds = re.findall(rb"\[(-?\d+):(-?\d+)\]", dimensions)
     if any(lower != b"1" for lower, _ in bounds):
-        return None
+        return ()
     return tuple(int(upper) for _, upper in bounds) or (0,)
 
 
-def _items(arrays: Cells, counts: list[int]) -> Cells:
+def _equally_deep(element: SqlType, arrays: Cells, shapes: Integers, name: bytes) -> Encoded:
+    counts = shapes.prod(axis=1)
+    items = encode_column(_items(arrays, counts), _UNNAMED, element)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    if element.kind in _JSON:
+        nulls = np.flatnonzero(items.elements.sizes() == len(bson.NULL + _UNNAMED))
+        items.problems |= dict.fromkeys(nulls.tolist(), _JSON_NULL)
+    problems = {int(owners[item]): problem for item, problem in items.problems.items()}
+    result = Encoded(_nested(items.elements, shapes, name), None, problems)
+    if items.exact:
+        rows = np.unique(owners[items.exact.sizes() > 0])
+        mirrors = _nested(items.exact, shapes, name).join()[rows]
+        result.exact = Strips.of(len(rows), mirrors).within(rows, len(counts))
+    return result
+
+
+def _items(arrays: Cells, counts: Integers) -> Cells:
     firsts = arrays.starts + 12 + 8 * arrays.numbers(">i4")
     buffer, starts = arrays.buffer, []
-    for position, count in zip(firsts.tolist(), counts, strict=True):
+    for position, count in zip(firsts.tolist(), counts.tolist(), strict=True):
         for _ in range(count):
             starts.append(position)
             (length,) = _int32_at(buffer, position)
@@ -154,14 +138,23 @@ def _items(arrays: Cells, counts: list[int]) -> Cells:
     return arrays.at(np.array(starts, np.int64), arrays.lengths).columns(1, 0, 0)[0]
 
 
-def _nest(items: list[bytes], shape: tuple[int, ...]) -> bytes:
-    if len(shape) > 1:
-        size = prod(shape[1:])
-        items = [
-            bson.ARRAY + _UNNAMED + _nest(items[start : start + size], shape[1:])
-            for start in range(0, len(items), size)
-        ]
-    return wrap_array(items)
+def _nested(items: Strips, shapes: Integers, name: bytes) -> Strips:
+    """Gather unnamed elements into arrays, from the innermost dimension outwards."""
+    absent = np.flatnonzero(items.sizes() == 0)
+    items += Strips.of(len(absent), bson.NULL + _UNNAMED).within(absent, items.count)
+    for level in reversed(range(shapes.shape[1])):
+        counts = np.repeat(shapes[:, level], shapes[:, :level].prod(axis=1))
+        firsts, unnamed = counts.cumsum() - counts, items.join()
+        keys = Cells.of([b"%d" % position for position in range(counts.max())])
+        positions = np.arange(len(unnamed)) - np.repeat(firsts, counts)
+        rest = unnamed.at(unnamed.starts + 1, unnamed.lengths - 1)
+        named = Strips.of(len(unnamed), unnamed.numbers("u1"), keys[positions], rest).join()
+        edges = np.append(named.starts, len(named.buffer))
+        bodies = named.at(edges[firsts], edges[firsts + counts] - edges[firsts])
+        items = documents(
+            bson.ARRAY + (_UNNAMED if level else name), Strips.of(len(counts), bodies)
+        )
+    return items
 
 
 _doubles = partial(_fixed, bson.DOUBLE, ">u8", "<u8")

@@ -1,6 +1,6 @@
 """Raw BSON. An element is a type byte, a name, NUL and a value; a document wraps elements."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from struct import Struct
 from typing import Any
 
@@ -33,12 +33,6 @@ def name_of(field: str) -> bytes:
 def wrap(body: bytes) -> bytes:
     """The document that holds these elements."""
     return b"%b%b\0" % (_length.pack(len(body) + 5), body)
-
-
-def wrap_array(elements: Iterable[bytes], name_size: int = 1) -> bytes:
-    """The array of these elements, whose present names take `name_size` bytes."""
-    value = 1 + name_size
-    return wrap(b"".join([b"%b%d\0%b" % (e[:1], n, e[value:]) for n, e in enumerate(elements)]))
 
 
 def split_documents(batch: bytes) -> Iterator[bytes]:

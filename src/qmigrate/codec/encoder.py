@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from bson import decode
@@ -11,9 +12,11 @@ from bson.codec_options import CodecOptions, DatetimeConversion
 
 from qmigrate.catalog.layout import TEXT, Layout, Rows, Slot
 from qmigrate.codec import numbers, times
-from qmigrate.codec.cells import Cells, Encoded, Problem, packed
-from qmigrate.codec.columns import documents_of, encode_column
-from qmigrate.codec.elements import DOCUMENT, ID, OBJECT_ID, name_of, wrap
+from qmigrate.codec.cells import Cells, Strips
+from qmigrate.codec.columns import encode_column
+from qmigrate.codec.elements import DOCUMENT, ID, OBJECT_ID, id_element, name_of, wrap
+from qmigrate.codec.encoded import Encoded, Problem, documents
+from qmigrate.codec.unfit import unfit_problems
 from qmigrate.plan.model import EXACT, PARTITION
 
 # A document of MongoDB's full 16 MiB could be stored, but never claimed.
@@ -42,9 +45,13 @@ class Refusal:
 @dataclass(frozen=True)
 class Batch:
     documents: list[bytes]
-    ids: list[bytes]  # each document's _id element
     refusals: list[Refusal]
     addresses: list[bytes]  # of the rows, where the table has no key
+
+    @cached_property
+    def ids(self) -> list[bytes]:
+        """Each document's _id element."""
+        return list(map(id_element, self.documents))
 
 
 def encode_rows(layout: Layout, rows: Rows) -> Batch:
@@ -56,41 +63,39 @@ def encode_rows(layout: Layout, rows: Rows) -> Batch:
     key_parts = _key_parts(layout, cells, fields)
     ids = _ids(layout, key_parts, columns[-1])
 
-    parts = [ids, *(each.elements for field, each in fields.items() if field != "_id")]
-    if exact := [each.exact for each in fields.values() if each.exact]:
-        parts.append(documents_of(DOCUMENT + name_of(EXACT), exact, keep_empty=False))
-    documents = documents_of(b"", parts)
+    row = sum((each for field, each in fields.items() if field != "_id"), Encoded(ids))
+    exact = (
+        documents(DOCUMENT + name_of(EXACT), row.exact, keep_empty=False)
+        if row.exact
+        else Strips(len(whole))
+    )
+    encoded = documents(b"", row.elements + exact).join()
 
     problems = {
-        row: (field, problem)
+        position: (field, problem)
         for field, each in [*fields.items(), *key_parts.items()]
-        for row, problem in each.problems.items()
+        for position, problem in each.problems.items()
     }
-    if max(map(len, documents)) > MAX_DOCUMENT_BYTES:
-        for row, document in enumerate(documents):
-            if len(document) > MAX_DOCUMENT_BYTES:
-                sizes = {len(each.elements[row]): field for field, each in fields.items()}
-                problems[row] = (sizes[max(sizes)], _TOO_LARGE)
-    addresses = [] if key_parts else columns[-1].values()
-    if not problems:
-        return Batch(documents, ids, [], addresses)
+    for position in np.flatnonzero(encoded.lengths > MAX_DOCUMENT_BYTES).tolist():
+        sizes = {each.elements.sizes()[position]: field for field, each in fields.items()}
+        problems[position] = (sizes[max(sizes)], _TOO_LARGE)
 
-    def key(row: int) -> str:
-        if unfit := [field for field, part in key_parts.items() if row in part.problems]:
-            return _cell_text(cells[unfit[0]], row)
-        return key_text(ids[row]) if key_parts else f"at {addresses[row].decode()}"
+    def key(position: int) -> str:
+        if any(cells[field].lengths[position] < 0 for field in key_parts):
+            return "unreadable"
+        if unfit := [field for field, part in key_parts.items() if position in part.problems]:
+            return _cell_text(cells[unfit[0]], position)
+        if not key_parts:
+            return f"at {_cell_text(columns[-1], position)}"
+        return key_text(id_element(encoded.value(position)))
 
     names = {slot.field: slot.column.name for slot in layout.slots}
-    kept = [row for row in range(len(documents)) if row not in problems]
-    return Batch(
-        [documents[row] for row in kept],
-        [ids[row] for row in kept],
-        [
-            Refusal(layout.table.label, key(row), names[field], problem.reason, problem.remedy)
-            for row, (field, problem) in sorted(problems.items())
-        ],
-        addresses and [addresses[row] for row in kept],
-    )
+    refusals = [
+        Refusal(layout.table.label, key(position), names[field], problem.reason, problem.remedy)
+        for position, (field, problem) in sorted(problems.items())
+    ]
+    kept = np.delete(np.arange(len(whole)), list(problems))
+    return Batch(encoded[kept].values(), refusals, [] if key_parts else columns[-1][kept].values())
 
 
 def key_text(id_element: bytes) -> str:
@@ -108,6 +113,7 @@ def key_text(id_element: bytes) -> str:
 def _encode_slot(slot: Slot, cells: Cells) -> Encoded:
     kernel = numbers.whole_numbers if slot.options.as_ == "milliseconds" else None
     encoded = encode_column(cells, name_of(slot.field), slot.sent_type, kernel)
+    encoded.problems |= unfit_problems(cells)
     if not slot.options.exact:
         encoded.exact = None
     return encoded
@@ -125,18 +131,18 @@ def _key_parts(
     }
 
 
-def _ids(layout: Layout, key_parts: dict[str, Encoded], tags: Cells) -> list[bytes]:
-    parts = [part.elements for part in key_parts.values()]
-    if not parts:
+def _ids(layout: Layout, key_parts: dict[str, Encoded], tags: Cells) -> Strips:
+    if not key_parts:
         # An ObjectId: the time, five random bytes, and a three-byte count.
-        counts = np.arange(len(tags.starts), dtype=">u4").view("V1, V3")["f1"]
-        return packed(OBJECT_ID + ID + int(time.time()).to_bytes(4) + os.urandom(5), counts)
+        counts = np.arange(len(tags), dtype=">u4").view("V1, V3")["f1"]
+        return Strips.of(
+            len(tags), OBJECT_ID + ID + int(time.time()).to_bytes(4) + os.urandom(5), counts
+        )
+    parts = sum((part.elements for part in key_parts.values()), Strips(len(tags)))
     if layout.collection.key_per_partition:
-        parts.append(encode_column(tags, name_of(PARTITION), TEXT).elements)
-    return documents_of(DOCUMENT + ID, parts) if layout.collection.id_is_document else parts[0]
+        parts += encode_column(tags, name_of(PARTITION), TEXT).elements
+    return documents(DOCUMENT + ID, parts) if layout.collection.id_is_document else parts
 
 
-def _cell_text(cells: Cells, row: int) -> str:
-    start = int(cells.starts[row])
-    end = start + min(int(cells.lengths[row]), _KEY_TEXT_LIMIT)
-    return cells.buffer[start:end].decode(errors="backslashreplace")
+def _cell_text(cells: Cells, position: int) -> str:
+    return cells.value(position)[:_KEY_TEXT_LIMIT].decode(errors="backslashreplace")

@@ -3,17 +3,29 @@
 import json
 from collections.abc import Callable
 from decimal import Decimal
+from functools import lru_cache
+from struct import Struct
 from typing import Any
 
 import bson
 import msgspec
+import numpy as np
 from bson.decimal128 import Decimal128
 from bson.errors import InvalidDocument
 
-from qmigrate.codec.cells import Cells, Encoded, Inexact, Problem
+from qmigrate.codec.cells import Cells, Strips
+from qmigrate.codec.encoded import Encoded, Inexact, Problem
 from qmigrate.codec.numbers import TOO_PRECISE, decimal128
 
 MAX_DEPTH = 170  # MongoDB stops at 180, and commands and change events add a few levels
+
+# Enough to spread the cost of a call, and little enough to stay in the processor's cache.
+_VALUES_AT_ONCE, _BYTES_AT_ONCE = 500, 64 * 1024
+_KEY_SIZES = [len(f"\x03{position}\0") for position in range(_VALUES_AT_ONCE)]
+# A quote becomes 0, an opening bracket 1 and a closing one -1; all else is dropped.
+_STEPS = bytes.maketrans(b'"[{]}', b"\0\1\1\xff\xff")
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[{]}'))
+_length_at = Struct("<i").unpack_from
 
 _TOO_DEEP = Problem(f"the JSON is nested more than {MAX_DEPTH} levels deep")
 _REPEATED_KEY = Problem("a JSON object repeats a key")
@@ -21,6 +33,7 @@ _NUL_IN_KEY = Problem("a JSON key holds \\u0000, which a BSON key cannot")
 _NOT_UNICODE = Problem("the JSON holds text that is not valid Unicode")
 
 
+@lru_cache(4096)
 def _fraction(text: str) -> float | Decimal128:
     number = float(text)
     printed = repr(number)
@@ -49,29 +62,51 @@ def json_values(cells: Cells, name: bytes) -> Encoded:
 
 
 def _encode(cells: Cells, name: bytes, parse: Callable[[bytes], Any]) -> Encoded:
-    field, result = name[:-1].decode(), Encoded([])
-    add, encode = result.elements.append, bson.encode
-    for text in cells.values():
+    texts, chunks, problems = cells.values(), [], {}
+    starts: list[int] = []
+    size = 0
+
+    def add(first: int, end: int) -> None:
+        nonlocal size
         try:
-            value = parse(text)
-            if len(text) > 2 * MAX_DEPTH and _too_deep(text, value):
-                raise Inexact(_TOO_DEEP)
-            try:
-                add(encode({field: value})[4:-1])
-            except OverflowError:
-                add(encode({field: _widened(value)})[4:-1])
-        except (Inexact, RecursionError, InvalidDocument, ValueError, ArithmeticError) as error:
-            result.problems[len(result.elements)] = _problem(error)
-            add(b"")
-    return result
+            chunk = _array_of_wrappers(texts[first:end], parse)
+        except (Inexact, InvalidDocument, ValueError, ArithmeticError) as error:
+            if end - first > 1:
+                add(first, (first + end) // 2)
+                add((first + end) // 2, end)
+                return
+            problems[first], chunk = _problem(error), _array_of_wrappers([b"0"], parse)
+        position = 10
+        for key_size in _KEY_SIZES[: end - first]:
+            position += key_size
+            starts.append(size + position)
+            position += _length_at(chunk, position)[0]
+        chunks.append(chunk)
+        size += len(chunk)
+
+    step = min(_VALUES_AT_ONCE, 1 + _BYTES_AT_ONCE // int(cells.lengths.mean()))
+    for first in range(0, len(texts), step):
+        add(first, min(first + step, len(texts)))
+    # A wrapper is its length, the value's type, an empty name, the value and NUL.
+    wrappers = Cells(b"".join(chunks), np.array(starts), cells.lengths)
+    values = wrappers.at(wrappers.starts + 6, wrappers.numbers("<i4").astype(np.int64) - 7)
+    return Encoded(Strips.of(len(texts), wrappers.numbers("u1", 4), name, values), None, problems)
+
+
+def _array_of_wrappers(texts: list[bytes], parse: Callable[[bytes], Any]) -> bytes:
+    if max(map(len, texts)) > 2 * MAX_DEPTH and any(map(_too_deep, texts)):
+        raise Inexact(_TOO_DEEP)
+    wrappers = [{"": value} for value in map(parse, texts)]
+    try:
+        return bson.encode({"": wrappers})
+    except OverflowError:
+        return bson.encode({"": _widened(wrappers)})
 
 
 def _problem(error: Exception) -> Problem:
     match error:
         case Inexact():
             return error.problem
-        case RecursionError():
-            return _TOO_DEEP
         case InvalidDocument():
             return _NUL_IN_KEY
         case UnicodeError():
@@ -79,20 +114,16 @@ def _problem(error: Exception) -> Problem:
     return TOO_PRECISE  # the server has checked the syntax, so only a number's size is left
 
 
-def _too_deep(text: bytes, value: Any) -> bool:
-    if text.count(b"{") + text.count(b"[") <= MAX_DEPTH:
+def _too_deep(text: bytes) -> bool:
+    if len(text) <= 2 * MAX_DEPTH:
         return False
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
-        if not level:
-            return False
-    return True
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(text.translate(_STEPS, _NOT_MARKS), np.int8)
+    if len(marks) <= 2 * MAX_DEPTH:
+        return False
+    in_string = np.logical_xor.accumulate(marks == 0)
+    return bool(marks[~in_string].cumsum().max(initial=0) > MAX_DEPTH)
 
 
 def _widened(value: Any) -> Any:

@@ -1,11 +1,13 @@
 """Times into BSON dates, with what a date cannot hold kept for _exact."""
 
+from collections.abc import Callable
 from datetime import date, datetime, timedelta
 
 import numpy as np
 
-from qmigrate.codec.cells import Cells, Encoded, Problem, packed, spread
+from qmigrate.codec.cells import Cells, Integers, Strips
 from qmigrate.codec.elements import DATE, DOCUMENT, INT32, INT64, STRING
+from qmigrate.codec.encoded import Encoded, Problem
 
 # The first and last dates that every driver reads, in milliseconds since 1970.
 FIRST_DATE, LAST_DATE = -62_135_596_800_000, 253_402_300_799_999
@@ -20,28 +22,23 @@ _LATE_KEY = Problem("a timestamp this late does not fit an _id of int64 microsec
 
 def timestamps(cells: Cells, name: bytes, zone_suffix: str) -> Encoded:
     microseconds = cells.numbers(">i8").astype(np.int64)
-    milliseconds, leftover = np.divmod(microseconds, 1000)
-    result, clamped = _dates(milliseconds + _MS_BEFORE_2000, name)
-    inexact = np.flatnonzero(leftover)
-    if len(inexact) or clamped:
-        remainders = packed(INT32 + name, leftover[inexact].astype("<i4"))
-        result.exact = spread(remainders, inexact, len(leftover), b"")
-        for position in clamped:
-            text = timestamp_text(int(microseconds[position]), zone_suffix)
-            result.exact[position] = _text_element(name, text)
-    return result
+    milliseconds = microseconds // 1000
+    leftover = microseconds - milliseconds * 1000
+    return _dates(
+        name,
+        milliseconds,
+        leftover,
+        lambda row: timestamp_text(int(microseconds[row]), zone_suffix),
+    )
 
 
 def days(cells: Cells, name: bytes) -> Encoded:
     counts = cells.numbers(">i4").astype(np.int64)
-    result, clamped = _dates(counts * _MS_A_DAY + _MS_BEFORE_2000, name)
-    if clamped:
-        result.exact = [b""] * len(counts)
-        for position in clamped:
-            count = int(counts[position])
-            text = _INFINITE_DAYS.get(count) or "".join(_day_and_era(count))
-            result.exact[position] = _text_element(name, text)
-    return result
+
+    def text(row: int) -> str:
+        return _INFINITE_DAYS.get(count := int(counts[row])) or "".join(_day_and_era(count))
+
+    return _dates(name, counts * _MS_A_DAY, np.zeros_like(counts), text)
 
 
 def timestamp_keys(cells: Cells, name: bytes) -> Encoded:
@@ -49,13 +46,14 @@ def timestamp_keys(cells: Cells, name: bytes) -> Encoded:
     since_2000, shift = cells.numbers(">i8").astype(np.int64), _MS_BEFORE_2000 * 1000
     finite = ~np.isin(since_2000, list(INFINITE_MICROSECONDS))
     too_late = np.flatnonzero(finite & (since_2000 >= 2**63 - 1 - shift))
-    elements = packed(INT64 + name, (since_2000 + finite * shift).astype("<i8"))
+    elements = Strips.of(len(cells), INT64 + name, (since_2000 + finite * shift).astype("<i8"))
     return Encoded(elements, problems=dict.fromkeys(too_late.tolist(), _LATE_KEY))
 
 
 def intervals(cells: Cells, name: bytes) -> Encoded:
     return Encoded(
-        packed(
+        Strips.of(
+            len(cells),
             DOCUMENT + name + (49).to_bytes(4, "little") + INT32 + b"months\0",
             cells.numbers(">i4", 12).astype("<i4"),
             INT32 + b"days\0",
@@ -84,10 +82,20 @@ def _day_and_era(since_2000: int) -> tuple[str, str]:
     return f"{year if year > 0 else 1 - year:04}-{day:%m-%d}", "" if year > 0 else " BC"
 
 
-def _dates(milliseconds: np.ndarray, name: bytes) -> tuple[Encoded, list[int]]:
-    readable = milliseconds.clip(FIRST_DATE, LAST_DATE)
-    clamped = np.flatnonzero(readable != milliseconds).tolist()
-    return Encoded(packed(DATE + name, readable.astype("<i8"))), clamped
+def _dates(
+    name: bytes, since_2000: Integers, leftover: Integers, text: Callable[[int], str]
+) -> Encoded:
+    milliseconds, count = since_2000 + _MS_BEFORE_2000, len(since_2000)
+    readable = milliseconds.clip(FIRST_DATE, LAST_DATE).astype("<i8")
+    is_clamped, exact = readable != milliseconds, Strips(count)
+    if len(rows := np.flatnonzero((leftover != 0) & ~is_clamped)):
+        exact += Strips.of(len(rows), INT32 + name, leftover[rows].astype("<i4")).within(
+            rows, count
+        )
+    if len(rows := np.flatnonzero(is_clamped)):
+        texts = Cells.of([_text_element(name, text(row)) for row in rows.tolist()])
+        exact += Strips.of(len(rows), texts).within(rows, count)
+    return Encoded(Strips.of(count, DATE + name, readable), exact if exact.pieces else None)
 
 
 def _text_element(name: bytes, text: str) -> bytes:

@@ -10,7 +10,7 @@ from qmigrate.source.slices import Descendants, Key, Keys, KeysAlone, Slice
 from qmigrate.transfer.tasks import batch_rows
 
 _KEYS_AT_ONCE = 5_000
-_NO_ROWS = Batch([], [], [], [])
+_NO_ROWS = Batch([], [], [])
 
 
 def batches(reader: Reader, layout: Layout, part: Slice) -> Iterator[Batch]:

@@ -9,7 +9,7 @@ from bson.raw_bson import RawBSONDocument
 from pymongo import errors
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
-from qmigrate.codec.elements import ARRAY, DOCUMENT, ID, split_documents, wrap, wrap_array
+from qmigrate.codec.elements import ARRAY, DOCUMENT, ID, split_documents, wrap
 from qmigrate.runtime.client import MAJORITY, Database, Document
 
 _IDS_AT_ONCE = 20_000
@@ -105,5 +105,9 @@ class _Raw(RawBSONDocument):
 
 
 def _with_ids(ids: list[bytes]) -> RawBSONDocument:
-    among = wrap(ARRAY + b"$in\0" + wrap_array(ids, len(ID)))
+    # Each element is renamed from _id to its position.
+    items = b"".join(
+        [b"%b%d%b" % (each[:1], position, each[4:]) for position, each in enumerate(ids)]
+    )
+    among = wrap(ARRAY + b"$in\0" + wrap(items))
     return RawBSONDocument(wrap(DOCUMENT + ID + among))

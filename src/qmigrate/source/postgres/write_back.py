@@ -40,15 +40,21 @@ class PostgresWriteBack:
             return []
         # One statement, so that foreign keys are checked once, at its end, whatever their shape.
         statement = _statement(steps)
-        by_turn = sorted(range(len(steps)), key=lambda n: steps[n].action == "delete")
-        pending = [number for n in by_turn for number in steps[n].numbers]
-        while True:
-            # Failing that, in parts: a unique value may be freed only by a later edit.
-            failures: dict[int, str] = {}
-            left = self._bisect(statement, pending, failures)
-            if len(left) in (0, len(pending)):
+        deletes = [n for step in steps if step.action == "delete" for n in step.numbers]
+        others = [n for step in steps if step.action != "delete" for n in step.numbers]
+        failures: dict[int, str] = {}
+        while (others or deletes) and self._attempt(statement, others + deletes):
+            # Failing that, in parts: a unique value may be freed only by a later edit. Deletes
+            # go last, since their cascades take rows that have yet to move to another parent.
+            before = len(others) + len(deletes)
+            failures.clear()
+            others = self._bisect(statement, others, failures)
+            if len(others) + len(deletes) == before:
+                deletes = self._bisect(statement, deletes, failures)
+            if len(others) + len(deletes) == before:
                 break
-            pending = left
+        else:
+            return []
         named = self._connection.execute(
             "SELECT number, step, label FROM _qmigrate_edits WHERE number = ANY (%s)",
             [list(failures)],
@@ -87,7 +93,7 @@ class PostgresWriteBack:
 
     def _bisect(self, statement: bytes, numbers: list[int], failures: dict[int, str]) -> list[int]:
         """Apply what can be, and return the rest."""
-        if len(failures) >= _MOST_FAILURES:
+        if not numbers or len(failures) >= _MOST_FAILURES:
             return numbers
         if (reason := self._attempt(statement, numbers)) is None:
             return []
