@@ -102,6 +102,16 @@ def test_only_the_command_shortens_or_revives_a_ttl(target, target_url):
     assert lifetime(target) == 3600
 
 
+def test_ttl_never_takes_over_another_index(target):
+    target.links.create_index("expires_at", name="the_users_own")
+    plan = bots_plan(("indexes.links_expiry", "# "))
+    bootstrap(target, plan)
+    assert lifetime(target) == 3600
+    assert bootstrap(target, bots_plan()).changes == []
+    steps.stop_ttl(target, plan)
+    assert "expireAfterSeconds" not in str(target.links.index_information())
+
+
 def test_counters_start_past_existing_keys_and_never_go_back(target):
     target.users.insert_one({"_id": 41, "joined": NOW})
     bootstrap(target, bots_plan(("runs_id = {}", "runs_id = { start = -1, step = -1 }")))

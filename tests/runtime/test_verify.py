@@ -63,6 +63,7 @@ def test_every_step_is_reported_and_nothing_is_left(target, target_url):
 
 
 def test_runs_side_by_side_and_without_a_database_name(mongo_server, mongo_client):
+    Path("qmigrate.toml").write_text(bots_text())
     for process in [start("verify", mongo_server, "--json") for _ in range(3)]:
         assert finish(process).json["ok"]
     assert not mongo_client.test.list_collection_names(filter={"name": {"$regex": "^_qmigrate"}})

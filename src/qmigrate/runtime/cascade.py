@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Self, TypeAlias
 
 from bson import ObjectId
-from pymongo import errors
+from pymongo import WriteConcern, errors
 from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from qmigrate.errors import QmigrateError
@@ -79,9 +79,9 @@ class Cascade:
         ):
             with attempt:
                 if attempt.retry_state.attempt_number > 1:
-                    self._beaten, self._stalled, all_gone = time.monotonic(), False, False
                     for unfinished in self._open:
                         self._save(unfinished)
+                    self._beaten, self._stalled, all_gone = time.monotonic(), False, False
                 self._drain(all_gone)
 
     def _drain(self, all_gone: bool) -> None:
@@ -183,10 +183,12 @@ class Cascade:
         self._intents.update_one({"_id": intent.id}, intent.stages(self.run), upsert=True)
 
     def _beat(self) -> None:
+        # A large delete makes secondaries lag, and a heartbeat must not wait for them.
+        unreplicated = self._intents.with_options(write_concern=WriteConcern(w=1))
         while not self._ended.wait(IDLE_SECONDS / 6):
             sent = time.monotonic()
             with suppress(errors.PyMongoError):
-                self._intents.update_many({"run": self.run}, [HEARTBEAT])
+                unreplicated.update_many({"run": self.run}, [HEARTBEAT])
                 self._stalled |= time.monotonic() - self._beaten > IDLE_SECONDS
                 self._beaten = sent
 

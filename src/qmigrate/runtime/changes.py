@@ -16,7 +16,7 @@ from qmigrate.runtime.indexes import (
     same_shape,
     same_value,
     specification,
-    ttl_index,
+    ttl_specification,
 )
 from qmigrate.runtime.validators import is_ours, validator_of
 
@@ -112,22 +112,21 @@ def collection_changes(
         yield Change(name, "validator", "", "update", "pending", definition=validator)
 
     existing = found.indexes if found else {}
-    indexes = planned_indexes(plan, name)
-    for index_name, index in indexes.items():
-        if change := _index_change(name, specification(index_name, index), existing, goal):
+    specs = {own: specification(own, index) for own, index in planned_indexes(plan, name).items()}
+    for spec in specs.values():
+        if change := _index_change(name, spec, existing, goal):
             yield change
     for rule, ttl in collection.ttl.items():
-        indexes[rule] = ttl_index(ttl, indexes)
-        spec = specification(rule, indexes[rule])
+        specs[rule] = spec = ttl_specification(rule, ttl, specs | existing)
         if swept and (change := _index_change(name, spec, existing, goal)):
             yield change
         recorded = lifetimes.get((name, rule), 0)
-        standing = _standing(spec, existing)
+        standing = existing.get(rule)
         change = Change(name, "ttl", rule, "create", "pending", seconds=ttl.after_seconds)
         if swept:
             in_force = lifetimes.get((name, rule))
         else:
-            change.definition = spec | {"name": standing["name"] if standing else rule}
+            change.definition = spec
             in_force = standing.get(EXPIRE) if standing else None
             if standing and not same_shape(spec, standing):
                 change.state, change.note = "conflict", _DIFFERS

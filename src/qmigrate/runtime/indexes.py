@@ -41,16 +41,15 @@ def planned_indexes(plan: Plan, name: str) -> dict[str, Index]:
     return indexes
 
 
-def ttl_index(ttl: Ttl, others: dict[str, Index]) -> Index:
+def ttl_specification(rule: str, ttl: Ttl, others: dict[str, Document]) -> Document:
     """An index of its own, so that starting and stopping TTL needs no more than readWrite."""
-    index = Index(keys={ttl.field: 1}, where=ttl.where)
-    if not _is_taken(index, others):
-        return index
-    # Only dates expire, so this filter changes nothing but makes the definition distinct.
     dates = {ttl.field: {"$type": "date"}}
-    return Index(
-        keys=index.keys, where=Bson({"$and": [ttl.where.value, dates]} if ttl.where else dates)
-    )
+    # Only dates expire, so the second filter changes nothing but makes the definition distinct.
+    filters = (ttl.where, Bson({"$and": [ttl.where.value, dates]} if ttl.where else dates))
+    plain, distinct = (specification(rule, Index(keys={ttl.field: 1}, where=f)) for f in filters)
+    if rule in others:
+        return distinct if same_shape(distinct, others[rule]) else plain
+    return distinct if any(same_shape(plain, other) for other in others.values()) else plain
 
 
 def specification(name: str, index: Index) -> Document:

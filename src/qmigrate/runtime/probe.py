@@ -65,25 +65,29 @@ def verify(
     report = Verification()
     with ExitStack() as stack:
         opened: list[Database] = []
+        # With no database named, there is none to hold against ./qmigrate.toml.
+        name = None if plan or data or not isinstance(db, str) else _stand_in_database(db)
 
         def connect() -> str:
-            name = _default_database(db) if isinstance(db, str) else None
             opened.append(stack.enter_context(open_database(db, name)))
             return f"database {opened[0].name}"
 
-        if report.run("connect", connect) and _Probe(opened[0]).run(report):
+        if report.run("connect", connect) and _Probe(opened[0]).run(report) and not name:
             target = opened[0]
             if found := (require_plan if data else find_plan)(target, plan):
                 from qmigrate.runtime.audit import plan_checks  # most of the runtime
 
-                for name, check in plan_checks(found, data=data).items():
-                    report.run(name, partial(check, target, found))
+                for step, check in plan_checks(found, data=data).items():
+                    report.run(step, partial(check, target, found))
     return report
 
 
-def _default_database(url: str) -> str:
+def _stand_in_database(url: str) -> str | None:
     """Where the URL names none: the user's own database, else the drivers' usual one."""
-    options = {key.lower(): value for key, value in parse_qsl(url.strip().partition("?")[2])}
+    address, _, query = url.strip().partition("?")
+    if address.partition("://")[2].partition("/")[2]:
+        return None
+    options = {key.lower(): value for key, value in parse_qsl(query)}
     home = options.get("authsource", "admin")
     return "test" if home in ("admin", "$external") else home
 

@@ -11,6 +11,7 @@ from qmigrate.plan.model import RESERVED_PREFIX, Plan
 from qmigrate.runtime.changes import EXPIRE, Change, Found
 from qmigrate.runtime.client import Database, Document, translate_error
 from qmigrate.runtime.expiry import record_lifetime
+from qmigrate.runtime.indexes import same_shape
 
 UNAUTHORIZED = 13
 _NO_COLLECTION, _NO_INDEX, _COLLECTION_EXISTS = 26, 27, 48
@@ -40,12 +41,10 @@ def read_schema(db: Database, plan: Plan) -> dict[str, Found]:
     def describe(name: str) -> Found:
         own = options[name]
         level, action = own.get("validationLevel", "strict"), own.get("validationAction", "error")
-        # Collection.list_indexes ignores the codec options, and so fails on some filters.
-        indexes = db.cursor_command({"listIndexes": name}, codec_options=db.codec_options)
         return Found(
             validator=own.get("validator", {}),
             enforced=(level, action) == ("strict", "error"),
-            indexes={index["name"]: index for index in indexes},
+            indexes=_indexes(db, name),
         )
 
     return dict(zip(options, overlapped(describe, options), strict=True))
@@ -148,10 +147,11 @@ def _apply_ttl(db: Database, change: Change, shorten: bool) -> None:
             if error.code not in _CONFLICTS:
                 raise
             # Another boot may have set a longer lifetime since the indexes were listed.
-            name = change.definition["name"]
-            standing = db[change.collection].index_information().get(name, {})
+            standing = _indexes(db, change.collection).get(change.name)
+            if not standing or not same_shape(standing, change.definition):
+                raise
             if shorten or standing.get(EXPIRE, -1) < change.seconds:
-                _modify_index(db, change.collection, name, **{EXPIRE: change.seconds})
+                _modify_index(db, change.collection, change.name, **{EXPIRE: change.seconds})
     record_lifetime(db, change.collection, change.name, change.seconds, shorten=shorten)
 
 
@@ -169,6 +169,12 @@ def record_failure(change: Change, error: OperationFailure) -> None:
         change.note = f"{translate_error(error)} Correct its definition in the plan."
     else:
         raise error
+
+
+def _indexes(db: Database, name: str) -> dict[str, Document]:
+    # Collection.list_indexes ignores the codec options, and so fails on some filters.
+    listed = db.cursor_command({"listIndexes": name}, codec_options=db.codec_options)
+    return {index["name"]: index for index in listed}
 
 
 def _build(db: Database, collection: str, specs: list[Document]) -> None:
