@@ -53,6 +53,7 @@ SPECIAL = [
     "jsonb_typeof(j1) IN ('object', 'number')", "d1 <= at1", "d1 + interval '1 day' > d2",
     "CASE e1 WHEN 'done' THEN 1 WHEN 'active' THEN i1 END > 0", "i1 IN (i2, 7)", "needed > 3",
     "needed <> 3", "i1 NOT IN (1, NULL)", "e1 = ANY ('{queued,done}')",
+    "(i1 IS NOT NULL)::int + (j1 IS NULL)::int = 1",
 ]  # fmt: skip
 
 

@@ -50,6 +50,11 @@ RULES = {
         "CREATE EXTENSION citext; CREATE TABLE t (id int, a citext PRIMARY KEY, b int)",
         [("Ann", 1), ("ANN", 1), ("Bo", 1)],
     ),
+    "citext pattern": (
+        """CREATE EXTENSION citext; CREATE DOMAIN email AS citext CHECK (VALUE ~ '^[a-z]+@x$');
+           CREATE TABLE t (id int PRIMARY KEY, a email, b int)""",
+        [("ann@x", 1), ("ANN@X", 1), ("ann@x\n", 1), ("1@x", 1), (None, 1)],
+    ),
     "microseconds": (
         "CREATE TABLE t (id int PRIMARY KEY, a int NOT NULL, b timestamptz, UNIQUE (b, a))",
         [(1, NOON), (1, LATER), (1, LATER), (1, NOON), (1, None), (1, None)],
@@ -174,7 +179,8 @@ def test_generated_defaults_and_stamping_triggers(source):
                b timestamp DEFAULT (now() AT TIME ZONE 'utc'), c date DEFAULT CURRENT_DATE + 7,
                d uuid DEFAULT uuid_generate_v4(), e text DEFAULT gen_random_uuid(),
                f timestamp DEFAULT (now() AT TIME ZONE 'Asia/Tokyo'),
-               g jsonb DEFAULT '{"$date": 1}', h bigserial, i int DEFAULT nextval('t_h_seq') * 2);
+               g jsonb DEFAULT '{"$date": 1}', h bigserial, i int DEFAULT nextval('t_h_seq') * 2,
+               j bigint DEFAULT extract(epoch FROM now()));
            CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql
                AS $$ BEGIN NEW.b := now(); RETURN NEW; END $$;
            CREATE TRIGGER touch BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION touch();
@@ -191,6 +197,7 @@ def test_generated_defaults_and_stamping_triggers(source):
         None,
         Default(counter="t_h_seq"),
         None,
+        Default(generate="now"),
     ]
     assert columns["b"].on_update == "now"
     assert findings_by_name(catalog, plan)["trigger:t.touch"].verdict is Verdict.RUNTIME

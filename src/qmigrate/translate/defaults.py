@@ -76,6 +76,10 @@ def _translate(scope: Scope, column: SqlColumn, caveats: list[str]) -> Default |
     if kind in ("uuid", "text") and (random or name in _ORDERED_UUID_FUNCTIONS):
         caveats += [] if random else ["New UUIDs are random, and no longer ordered by time."]
         return Default(generate="uuid")
+    is_epoch = isinstance(core, exp.Extract) and core.name.upper() == "EPOCH"
+    if kind in INTEGERS and is_epoch and is_now(core.expression):
+        caveats.append("The seconds since 1970 are rounded down, not to the nearest.")
+        return Default(generate="now")
     if kind in TIMES and (moment := _moment(node, caveats)):
         generate, seconds = moment
         return Default(generate="today" if kind == "date" else generate, plus_seconds=seconds)

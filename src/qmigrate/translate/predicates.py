@@ -22,7 +22,15 @@ from qmigrate.translate.comparisons import (
 from qmigrate.translate.constants import Constant, constant_of, items_of, to_bson
 from qmigrate.translate.filters import ALWAYS, NEVER, Filter, all_of, any_of, as_expression
 from qmigrate.translate.patterns import from_like, from_regex
-from qmigrate.translate.sql import Untranslatable, bare, call, parse, plain_operator, unknown
+from qmigrate.translate.sql import (
+    Untranslatable,
+    bare,
+    call,
+    operator_name,
+    parse,
+    plain_operator,
+    unknown,
+)
 from qmigrate.translate.terms import Scope, constant_term, term_of
 
 MAX_STEPS = 20_000  # comparing conditions with each other doubles the work at every level
@@ -139,6 +147,9 @@ class _Translator:
             case exp.Operator() if op := _OPERATORS.get(plain_operator(node)):
                 self._require_citext(node)
                 return self._comparison(op, node, wanted)
+            case exp.Operator() if operator_name(node) in ("~", "~*"):
+                self._require_citext(node)
+                return self._pattern(node, wanted)
             case exp.Binary() if op := _OPERATORS.get(type(node)):
                 return self._comparison(op, node, wanted)
         if isinstance(node, _PATTERNS):
@@ -266,11 +277,12 @@ class _Translator:
 
     def _pattern(self, node: exp.Expr, wanted: _Wanted) -> Filter:
         term, pattern = term_of(node.this, self.scope), constant_of(node.expression)
-        loose = term.type.ignore_case or (term.column and not term.column.bytewise_equal)
+        loose = term.column and not term.column.bytewise_equal
         if term.type.kind != "text" or loose or not pattern or not isinstance(pattern.value, str):
             raise unknown(node, self.scope.catalog.dialect)
         convert = from_like if isinstance(node, exp.Like | exp.ILike) else from_regex
-        regex = convert(pattern.value, isinstance(node, exp.ILike | exp.RegexpILike))
+        ignore_case = term.type.ignore_case or isinstance(node, exp.ILike | exp.RegexpILike)
+        regex = convert(pattern.value, ignore_case)
         found: Filter = {"$expr": {"$regexMatch": {"input": term.value, "regex": regex}}}
         if term.field:
             found = {term.field: {"$regex": regex}}

@@ -59,7 +59,11 @@ def casts_to(to: exp.DataType, *names: str) -> bool:
 
 def plain_operator(node: exp.Operator) -> type[exp.Binary] | None:
     """The comparison that OPERATOR(schema.op) names, as PostgreSQL prints those of citext."""
-    return _OPERATORS.get(str(node.args["operator"]).rpartition(".")[2])
+    return _OPERATORS.get(operator_name(node))
+
+
+def operator_name(node: exp.Operator) -> str:
+    return str(node.args["operator"]).rpartition(".")[2]
 
 
 def is_now(node: exp.Expr) -> bool:

@@ -87,6 +87,8 @@ def term_of(node: exp.Expr, scope: Scope, like: Term | None = None) -> Term:
         case exp.Column():
             name = node.name if node.this.args.get("quoted") else node.name.lower()
             return column_term(scope.column(scope.value or name), scope)
+        case exp.Cast() if casts_to(node.to, "int") and isinstance(bare(node.this), exp.Is):
+            return _null_count(bare(node.this), scope)
         case exp.Cast():
             return _cast(node, term_of(node.this, scope), scope)
         case exp.Add() | exp.Sub() | exp.Mul() | exp.Mod() | exp.Pow():
@@ -178,6 +180,18 @@ def _cast(node: exp.Cast, term: Term, scope: Scope) -> Term:
     raise unknown(node, scope.catalog.dialect)
 
 
+def _null_count(test: exp.Expr, scope: Scope) -> Term:
+    """(column IS NOT NULL)::int, as checks add them up to say "exactly one of these"."""
+    if not isinstance(test.expression, exp.Null):
+        raise unknown(test, scope.catalog.dialect)
+    return _count([term_of(test.this, scope)], nulls=not test.args.get("negate"))
+
+
+def _count(terms: list[Term], nulls: bool) -> Term:
+    counts = [{"$cond": [_is_present(term), int(not nulls), int(nulls)]} for term in terms]
+    return Term(SqlType("int32", "integer"), {"$add": counts}, NEVER, ALWAYS)
+
+
 def _arithmetic(node: exp.Binary, scope: Scope) -> Term:
     left, right = terms_of([node.left, node.right], scope)
     kinds = {left.type.kind, right.type.kind}
@@ -234,10 +248,7 @@ def _function(node: exp.Expr, scope: Scope) -> Term:
     if isinstance(node, exp.Length | exp.Trim | exp.Abs | exp.Neg | exp.ArraySize):
         name, arguments = node.key, [node.this]
     if name in ("num_nulls", "num_nonnulls"):
-        terms = [term_of(argument, scope) for argument in arguments]
-        answers = [1, 0] if name == "num_nonnulls" else [0, 1]
-        counts = [{"$cond": [_is_present(term), *answers]} for term in terms]
-        return Term(SqlType("int32", "integer"), {"$add": counts}, NEVER, ALWAYS)
+        return _count([term_of(each, scope) for each in arguments], nulls=name == "num_nulls")
     if len(arguments) != 1:
         raise unknown(node, scope.catalog.dialect)
     term = term_of(arguments[0], scope)
