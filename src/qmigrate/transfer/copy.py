@@ -1,5 +1,6 @@
 """`qmigrate copy`: bring the target level with one snapshot of the source."""
 
+import time
 from dataclasses import dataclass
 
 from qmigrate.catalog.layout import layouts_of
@@ -12,6 +13,7 @@ from qmigrate.runtime.client import Database
 from qmigrate.runtime.counters import advance_counters
 from qmigrate.runtime.indexes import planned_indexes
 from qmigrate.runtime.phase import Phase
+from qmigrate.runtime.target import PHASE_SECONDS
 from qmigrate.source.interface import Snapshot
 from qmigrate.transfer.move import Move
 from qmigrate.transfer.mover import Mover, hold_lease
@@ -85,11 +87,14 @@ def begin_copy(
     names = [name for name, collection in plan.collections.items() if collection.table]
     if not overwrite:
         require_untouched(move.db, mover.record, names)
+    was_open = mover.phase is Phase.NONE
     mover.update(phase=phase, source=move.identity, collections=names, digests=None)
+    settled_at = time.monotonic() + was_open * PHASE_SECONDS  # workers trust a phase for so long
     if move.stored:
         _drop_outdated_indexes(move.db, move.stored, plan)
     move.store_plan(plan)
     through_failover()(prepare_collections, move.db, plan)
+    time.sleep(max(0, settled_at - time.monotonic()))
 
 
 def finish_copy(

@@ -21,7 +21,7 @@ from qmigrate.transfer.target import Target
 _BATCH_ROWS = 10_000
 _NAME_BYTES = 4 * 1024 * 1024  # of field names in a batch: NULLs are small in SQL but not in BSON
 # While MongoDB takes these, the next batch is read and encoded.
-_BATCHES_IN_FLIGHT, _BYTES_IN_FLIGHT = 8, 6 * 1024 * 1024
+_BATCHES_IN_FLIGHT, _BYTES_IN_FLIGHT = 8, 3 * 1024 * 1024
 
 
 @dataclass(frozen=True)
