@@ -17,7 +17,7 @@ _KEYS_SHOWN = 5
 
 
 def plan_checks(plan: Plan, *, data: bool) -> dict[str, Callable[[Database, Plan], str]]:
-    checks = {"indexes and validators": _schema_matches}
+    checks: dict[str, Callable[[Database, Plan], str]] = {"indexes and validators": _schema_matches}
     if plan.queues:
         checks["claims use an index"] = _claims_use_indexes
     checks["no stuck delete"] = _nothing_stuck
@@ -38,7 +38,7 @@ def _claims_use_indexes(db: Database, plan: Plan) -> str:
     return f"queues: {', '.join(plan.queues)}"
 
 
-def _nothing_stuck(db: Database, _: Plan) -> str:
+def _nothing_stuck(db: Database, plan: Plan) -> str:
     stuck = intents(db).find(DECIDED | idle_for(IDLE_SECONDS), limit=_KEYS_SHOWN)
     lines = [f"{record['collection']}, key {record['rows'][0]['_id']}" for record in stuck]
     _refuse("A delete or update was interrupted. Run `qmigrate sweep`.", lines)
