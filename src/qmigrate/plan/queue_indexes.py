@@ -49,12 +49,16 @@ def _indexes(name: str, queue: Queue, collection: Collection) -> dict[str, Index
     group_fields = queue.group.fields if queue.group else ()
     trailing = [*([due.field] if due else []), *group_fields]
 
+    # Constant in a partial index, yet only as keys do they spare a scan from reading each job.
+    state = [field for field, test in _indexable(ready).items() if isinstance(test, str | int)]
+
     indexes = {
-        f"{prefix}_claim": _partial(_keys([], order, trailing), ready),
+        f"{prefix}_claim": _partial(_keys(state, order, trailing), ready),
         LEASE_INDEX: Index(keys={f"{LEASE}.deadline": 1}, where=Bson(HAS_LEASE)),
     }
     for field in queue.route:
-        indexes[f"{prefix}_claim_by_{field}"] = _partial(_keys([field], order, trailing), ready)
+        keys = _keys([*state, field], order, trailing)
+        indexes[f"{prefix}_claim_by_{field}"] = _partial(keys, ready)
     if due and due.field != next(iter(order)):
         # Finds the few due jobs among many future ones, which the claim's order scatters.
         indexes[f"{prefix}_due"] = _partial({due.field: 1}, ready)

@@ -144,7 +144,7 @@ class Assignments:
 
     def _error(self, field: str, error: str | None) -> Any:
         if error is None:
-            return self._null(field)
+            return self._null(field) if self._terms.may_be_null(field) else f"${field}"
         column = self._terms.columns.get(field)
         # Text that BSON or SQL cannot hold must not keep a failure from being recorded.
         text = error.replace("\0", "\\0").encode(errors="backslashreplace").decode()

@@ -39,6 +39,7 @@ class Search:
     claimable: Document
     wanted: int
     starting: int | None = None  # how many start at once, if the rest is fetched ahead
+    meanwhile: Callable[[], None] = lambda: None  # between pages, since a walk can be long
     won: list[Document] = field(default_factory=list)
     began: float = 0  # no lease that was won starts earlier
     duplicates: list[Document] = field(default_factory=list)
@@ -161,6 +162,8 @@ class Claimer:
             emptied = not position and won == len(page) < size
             if emptied or (won and search.starting is not None):
                 return
+            self._recheck_phase()
+            search.meanwhile()
 
     def _claim_page(self, search: Search, page: list[Document]) -> int:
         before = len(search.won)

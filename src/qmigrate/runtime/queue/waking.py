@@ -66,8 +66,7 @@ def _wakes(queue: Queue) -> Document:
     for state in filter(None, (queue.ready, queue.retry)):
         returned: Document = state.set | {field: {"$type": "null"} for field in state.clear}
         changes += [{f"{_UPDATED}.{name}": returned[name] for name in tested & returned.keys()}]
-    if queue.group or not all(changes):
-        changes = [change for change in changes if change]
+    if queue.group or len(changes) == 1:  # or none of the user's fields shows a return
         changes += [{"updateDescription.removedFields": LEASE}, {"operationType": "delete"}]
     if (due := queue.due_time) and due.field not in queue.running.assigned:
         changes.append({f"{_UPDATED}.{due.field}": {"$exists": True}})

@@ -146,6 +146,7 @@ class Worker:
             self._queue.store.require_ownership()
             wanted = free + min(self._ahead, self._room)
             search = Search(self._settings.claimant, self._settings.claimable, wanted, free)
+            search.meanwhile = self._holding.renew
             jobs = self._queue.run_search(search)
         except WrongPhase as error:
             self._tell(f"Waiting. {error}")
