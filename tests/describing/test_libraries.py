@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import qmigrate
+from qmigrate.plan.file import load_plan
 from qmigrate.plan.queue_check import queue_problems
 from qmigrate.translate.infer import PlanOptions, infer_plan
 from support.catalogs import catalog_of
@@ -131,3 +132,21 @@ def test_a_users_own_trigger_stays_open_and_another_release_is_named(filled, new
     source.execute(f"ALTER TABLE {table} ADD COLUMN from_a_later_release int")
     report = run("plan", source.url, "--out", "unknown.toml", "--json").json
     assert f"library:{table}" in report["open_findings"]
+
+
+def test_the_suggested_retention_can_be_given_as_printed(filled, new_source):
+    source = new_source(filled[1])
+    findings = run("plan", source.url, "--json").json["findings"]
+    suggested = [f["detail"].split()[-1] for f in findings if f["name"].startswith("retention:")]
+    assert suggested or any(f["name"].endswith(".retention") for f in findings)
+    run("plan", source.url, "--out", "kept.toml", *(f"--ttl={ttl}" for ttl in suggested))
+    collections = load_plan("kept.toml").collections.values()
+    assert sum(len(collection.ttl) for collection in collections) == len(suggested)
+
+
+def test_an_installation_with_a_prefix_and_a_schema_of_its_own(source, monkeypatch):
+    monkeypatch.setenv("PGQUEUER_PREFIX", "billing_")
+    monkeypatch.setenv("PGQUEUER_SCHEMA", "queues")
+    drive("pgqueuer", "fill", source.url)
+    assert run("plan", source.url, "--json").json["open_findings"] == []
+    assert load_plan("qmigrate.toml").queues["queues_billing_pgqueuer"].timeout.field == "heartbeat"

@@ -46,23 +46,20 @@ def queue_health(db: Database, plan: Plan, name: str, now: datetime) -> QueueHea
     server = Server(db, terms.queue.collection)
     claimable = all_of(filters.claimable(), Obstacles(db, terms).filter())
 
-    def count(where: Document) -> int:
-        return server.collection.count_documents(where)
-
     search = commands.candidates(claimable, 1)
     milliseconds = min(_timed(server, search) for _ in range(3))
-    ready, oldest = _ready(server, claimable, terms)
-    depth = {"ready": ready, "waiting": max(count(filters.waiting) - ready, 0)}
+    counts, oldest = _unfinished(server, commands, claimable)
+    counts["waiting"] -= counts["ready"]
+    done = terms.queue.done.filter
+    counts["done"] = server.collection.count_documents(done) if done else 0
     age = None if oldest is None else round(max(now.timestamp() - oldest / 1000, 0), 3)
-    near = _near_limit(commands, running=False)
-    rest = _other_states(server, commands)
     return QueueHealth(
         collection=terms.queue.collection,
-        depth={state: (depth | rest).get(state, 0) for state in STATES},
-        oldest_ready_seconds=age if ready else 0,
-        leases=count(filters.leased),
-        expired_leases=count({"$or": filters.reapable()}),
-        near_attempt_limit=rest.get("near", 0) + (count(near) if near else 0),
+        depth={state: counts.get(state, 0) for state in STATES},
+        oldest_ready_seconds=age if counts["ready"] else 0,
+        leases=counts["leases"],
+        expired_leases=counts["expired"],
+        near_attempt_limit=counts.get("near", 0),
         claim_milliseconds=round(milliseconds, 2),
         claim_uses_index=not unindexed_claims(db, plan, name),
         storage=_storage(db, terms.queue.collection),
@@ -87,11 +84,28 @@ def _timed(server: Server, search: Document) -> float:
     return (time.perf_counter() - started) * 1000
 
 
-def _ready(server: Server, claimable: Document, terms: Terms) -> tuple[int, int | None]:
-    """How many, and since which millisecond the oldest has been ready."""
-    summary = {"_id": None, "count": {"$sum": 1}, "since": {"$min": _ready_since(terms)}}
-    found = next(server.collection.aggregate([{"$match": claimable}, {"$group": summary}]), {})
-    return found.get("count", 0), found.get("since")
+def _unfinished(
+    server: Server, commands: Commands, claimable: Document
+) -> tuple[dict[str, int], int | None]:
+    """Counts of all that is not done, in one pass, and since when the oldest has been ready."""
+    queue, filters = commands.queue, commands.filters
+    states = {"waiting": filters.waiting, "running": filters.running}
+    for name in ("failed", "cancelled"):
+        if (state := getattr(queue, name)) and state.filter:
+            states[name] = all_of(state.filter, {"$nor": [*states.values()]})
+    states["other"] = {"$nor": [*states.values()]}
+    states |= {"leases": filters.leased, "expired": {"$or": filters.reapable()}}
+    if near := [*filter(None, (_near_limit(commands, running=is_) for is_ in (False, True)))]:
+        states["near"] = {"$or": near}
+    facets: Document = {
+        name: [{"$match": where}, {"$count": "n"}] for name, where in states.items()
+    }
+    summary = {"_id": None, "n": {"$sum": 1}, "since": {"$min": _ready_since(commands.terms)}}
+    facets["ready"] = [{"$match": claimable}, {"$group": summary}]
+    not_done = {"$nor": [queue.done.filter]} if queue.done.filter else {}
+    (found,) = server.collection.aggregate([{"$match": not_done}, {"$facet": facets}])
+    counts = {name: sum(each["n"] for each in result) for name, result in found.items()}
+    return counts, found["ready"][0]["since"] if found["ready"] else None
 
 
 def _ready_since(terms: Terms) -> Any:
@@ -122,26 +136,6 @@ def _near_limit(commands: Commands, *, running: bool) -> Document | None:
     return all_of(
         filters.running if running else filters.waiting, {"$expr": {"$and": [last, tried]}}
     )
-
-
-def _other_states(server: Server, commands: Commands) -> dict[str, int]:
-    """Finished jobs have no index. Most are done, so only the others are sorted by state."""
-    queue, filters = commands.queue, commands.filters
-    done = queue.done.filter
-    states = {"running": filters.running}
-    for name in ("failed", "cancelled"):
-        if (state := getattr(queue, name)) and state.filter:
-            states[name] = all_of(state.filter, {"$nor": [*states.values()]})
-    states["other"] = {"$nor": [*states.values()]}
-    if near := _near_limit(commands, running=True):
-        states["near"] = near
-    pipeline: list[Document] = [
-        {"$match": {"$nor": [filters.waiting, *([done] if done else [])]}},
-        {"$facet": {name: [{"$match": where}, {"$count": "n"}] for name, where in states.items()}},
-    ]
-    (found,) = server.collection.aggregate(pipeline)
-    counts = {name: sum(each["n"] for each in result) for name, result in found.items()}
-    return counts | {"done": server.collection.count_documents(done) if done else 0}
 
 
 def _storage(db: Database, collection: str) -> Storage | None:
