@@ -204,3 +204,18 @@ def test_generated_defaults_and_stamping_triggers(source):
     assert [finding.name for finding in open_findings(catalog, plan)] == [
         "default:t.f", "default:t.g", "default:t.i", "trigger:t.by_e",
     ]  # fmt: skip
+
+
+def test_foreign_keys_keep_their_order_and_merge_across_partitions(source):
+    catalog, plan = plan_of(
+        source,
+        """CREATE TABLE p (id int PRIMARY KEY);
+           CREATE TABLE c (a int, b int) PARTITION BY LIST (a);
+           CREATE TABLE c1 PARTITION OF c (CONSTRAINT z FOREIGN KEY (a) REFERENCES p) DEFAULT;
+           CREATE TABLE c2 PARTITION OF c (CONSTRAINT z FOREIGN KEY (a) REFERENCES p)
+               FOR VALUES IN (1);
+           ALTER TABLE c ADD CONSTRAINT y FOREIGN KEY (b) REFERENCES p ON DELETE CASCADE""",
+    )
+    references = plan.collections["c"].references
+    assert references["z"].rank < references["y"].rank
+    assert open_findings(catalog, plan) == []

@@ -1,6 +1,6 @@
 """Everything that was read from one database's catalog."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -13,6 +13,7 @@ ObjectKind = Literal[
     "incoming reference",  # a foreign key from such a table to one that moves
     "policy", "rule", "exclusion", "domain", "cron job", "event trigger", "extension",
     "publication", "subscription",
+    "hidden",  # a kind of object that the role may not list
 ]  # fmt: skip
 
 
@@ -48,11 +49,33 @@ class Catalog:
     objects: tuple[SqlObject, ...] = ()
 
     def table_of(self, collection: Collection) -> Table | None:
-        return self._tables.get((collection.schema or self.default_schema, collection.table or ""))
+        """With the types that the collection chooses, where a column offers two."""
+        table = self._tables.get((collection.schema or self.default_schema, collection.table or ""))
+        if table is None or self.dialect != "mysql":
+            return table
+        chosen = {
+            column.name: replace(column, type=other)
+            for column in table.columns
+            if (other := column.type.alternative)
+            and (planned := collection.columns.get(column.name))
+            and planned.type == ("bool" if other.kind == "bool" else "int")
+        }
+        if not chosen:
+            return table
+        return replace(table, columns=tuple(chosen.get(each.name, each) for each in table.columns))
 
     def short_name(self, schema: str, name: str) -> str:
         """A name as a user types it: qualified only outside the default schema."""
         return name if schema == self.default_schema else f"{schema}.{name}"
+
+    @cached_property
+    def reference_ranks(self) -> dict[int, int]:
+        """By ForeignKey.created. Order matters only if a cascade can remove a row that blocks."""
+        kinds = [{key.on_delete == "cascade" for key in own.foreign_keys} for own in self.tables]
+        if {True, False} not in kinds:
+            return {}
+        created = {key.created for table in self.tables for key in table.foreign_keys}
+        return {number: rank for rank, number in enumerate(sorted(created))}
 
     @cached_property
     def _tables(self) -> dict[tuple[str, str], Table]:

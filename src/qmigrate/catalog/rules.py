@@ -4,7 +4,7 @@ A rule's `partition` is the SQL condition for the rows that it covers, when it e
 partitions. A rule of the whole table has none.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qmigrate.plan.rules import Action
 
@@ -16,6 +16,7 @@ class IndexKey:
     column: str | None
     expression: str | None = None
     descending: bool = False
+    prefix: int | None = None  # only this many leading characters count
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class ForeignKey:
     on_update: Action = "no action"
     clears: tuple[str, ...] = ()  # the columns of ON DELETE SET NULL (...); empty for all
     match_full: bool = False
+    deferred: bool = False  # INITIALLY DEFERRED
+    # Later keys have larger numbers, and act later on a deleted row.
+    created: int = field(default=0, compare=False)
     period: bool = False  # the last column must lie within the parent's ranges, not equal one
     deferrable: bool = False
     valid: bool = True

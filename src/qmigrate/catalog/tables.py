@@ -27,6 +27,9 @@ class SqlType:
     digits: tuple[int, int] | None = None  # precision and scale
     ignore_case: bool = False
     padded: bool = False  # char(n): trailing spaces are stored, and ignored in comparisons
+    unsigned: bool = False
+    charset: str | None = None  # where each column has its own
+    alternative: "SqlType | None" = None  # a plan's `type` may choose it: TINYINT(1) as a number
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class SqlColumn:
     collation: str | None = None  # when it is not the database's
     bytewise_equal: bool = True  # False when the collation calls different strings equal
     bytewise_order: bool = True  # False when text does not sort by code point, as MongoDB's does
+    ignore_accents: bool = False  # the collation holds é and e equal
     identity_always: bool = False  # SQL refuses a value from the caller
     on_update: str | None = None  # SQL, assigned whenever the row changes
     seen: tuple[str, ...] = ()  # a sample of a status column's values; never shown

@@ -42,6 +42,7 @@ class Column(Model, frozen=True, kw_only=True):
     enum: tuple[str, ...] = ()  # in SQL's order
     max_length: int | None = None
     digits: tuple[int, int] | None = None  # a numeric's precision and scale
+    unsigned: bool = False  # never negative; a long is then a Decimal128 from 2**63 up
     ignore_case: bool = False
     default: Default | None = None
     on_update: Literal["now"] | None = None  # what `update` assigns, unless the caller does

@@ -38,6 +38,7 @@ class Index(Model, frozen=True, kw_only=True):
     unique: bool = False
     where: Bson | None = None
     ignore_case: bool = False
+    ignore_accents: bool = False  # and case
 
 
 class Reference(Model, frozen=True, kw_only=True):

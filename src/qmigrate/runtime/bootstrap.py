@@ -18,7 +18,7 @@ from qmigrate.runtime.expiry import (
     server_time,
     swept_collections,
 )
-from qmigrate.runtime.indexes import IGNORE_CASE, planned_indexes
+from qmigrate.runtime.indexes import collation_of, planned_indexes
 from qmigrate.runtime.phase import Phase, PlanArgument, read_phase, require_plan
 from qmigrate.runtime.schema import (
     apply_changes,
@@ -133,7 +133,7 @@ def find_duplicates(db: Database, plan: Plan) -> list[Duplicates]:
                 {"$match": {"keys.1": {"$exists": True}}},
                 {"$group": {"_id": None, "values": {"$sum": 1}, "keys": {"$first": "$keys"}}},
             ]
-            collation = IGNORE_CASE if index.ignore_case else None
+            collation = collation_of(index)
             duplicates += [
                 Duplicates(name, index_name, group["values"], group["keys"])
                 for group in db[name].aggregate(pipeline, collation=collation, allowDiskUse=True)

@@ -30,6 +30,8 @@ def converter(column: Column) -> Converter:
             return partial(_decimal, column.digits)
         case "date":
             return partial(_instant, column.zone)
+        case "long" if column.unsigned:
+            return _unsigned
         case other:
             return _SIMPLE[other]
 
@@ -84,6 +86,11 @@ def _whole(value: Any, limit: int) -> int:
     if not -limit <= value < limit:
         raise ValueError
     return value  # type: ignore[no-any-return]
+
+
+def _unsigned(value: Any) -> Int64 | Decimal128:
+    number = _whole(value.to_decimal() if isinstance(value, Decimal128) else value, 2**64)
+    return Int64(_whole(number, 2**63)) if number < 2**63 else Decimal128(str(number))
 
 
 def _decimal(digits: tuple[int, int] | None, value: Any) -> Decimal128:

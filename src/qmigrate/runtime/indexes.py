@@ -59,9 +59,15 @@ def specification(name: str, index: Index) -> Document:
         spec["unique"] = True
     if index.where:
         spec["partialFilterExpression"] = index.where.value
-    if index.ignore_case:
-        spec["collation"] = IGNORE_CASE
+    if collation := collation_of(index):
+        spec["collation"] = collation
     return spec
+
+
+def collation_of(index: Index) -> Document | None:
+    if index.ignore_accents:
+        return IGNORE_CASE | {"strength": 1}
+    return IGNORE_CASE if index.ignore_case else None
 
 
 def same_shape(one: Document, other: Document) -> bool:
@@ -103,7 +109,7 @@ def _is_served(fields: Sequence[str], ignore_case: bool, indexes: dict[str, Inde
         return True
     return any(
         not index.where
-        and index.ignore_case == ignore_case
+        and collation_of(index) == (IGNORE_CASE if ignore_case else None)
         and set(list(index.keys)[: len(fields)]) == set(fields)
         for index in indexes.values()
     )

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from qmigrate.plan.rules import Index
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.fields import Fields
-from qmigrate.runtime.indexes import IGNORE_CASE
+from qmigrate.runtime.indexes import collation_of
 from qmigrate.runtime.links import BLOCKING, Link
 from qmigrate.runtime.parents import Parents, missing_parent
 from qmigrate.runtime.paths import (
@@ -86,17 +86,21 @@ class Rehearsal:
         rows: Sequence[Document],
         values: Document,
         change: tuple[Document, Document] | None = None,
+        lasting: Sequence[Document] | None = None,
     ) -> None:
-        """Check that these children of `link` can take the values."""
+        """Check that these children can take the values. Only `lasting` ones need parents."""
         fields = self._target.fields(link.child)
         for path, value in values.items():
             fields.convert(path, value)
             if path in fields.key and any(identity(row[path]) != identity(value) for row in rows):
                 raise immutable_key(link.child)
         after = [assigned(row, values) for row in rows]
+        referring = after if lasting is None else [assigned(row, values) for row in lasting]
         for other in self._target.links.out_of(link.child):
             if not values.keys().isdisjoint(other.child_paths):
-                self._check_parents(other, after, change if other.parent == link.parent else None)
+                self._check_parents(
+                    other, referring, change if other.parent == link.parent else None
+                )
         changed = [{"$match": by_id(rows)}, *assignment_stages(values)]
         for rule, check in fields.collection.checks.items():
             failing = [*changed, {"$match": {"$nor": [check.value]}}, {"$limit": 1}]
@@ -133,7 +137,7 @@ class Rehearsal:
         if not any(path in index.keys or path in str(index.where) for path in values):
             return
         paths, where = list(index.keys), index.where.value if index.where else {}
-        collection, collation = self._target.db[name], IGNORE_CASE if index.ignore_case else None
+        collection, collation = self._target.db[name], collation_of(index)
         for row in collection.aggregate([*changed, {"$match": where}], collation=collation):
             value = pick(row, paths)
             others = both(any_of(paths, [value]), {"_id": {"$ne": row["_id"]}})

@@ -66,6 +66,9 @@ def broken_rules(collection: Collection, error_info: Document) -> list[str]:
 
 def _field_schema(column: Column) -> Document:
     schema = dict(_TYPES[column.stored_type])
+    if column.unsigned and not column.as_:
+        schema["minimum"] = 0
+        schema["bsonType"] = schema["bsonType"] + ["decimal"] * (column.type == "long")
     null: list[Any] = [] if column.required else [None]
     schema["bsonType"] = schema["bsonType"] + ["null"] * len(null)
     if column.type == "string" == column.stored_type:

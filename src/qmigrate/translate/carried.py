@@ -32,6 +32,9 @@ class Piece:
         """Under any name."""
         if self.place == "indexes":
             return any(serves(index, self.value) for index in collection.indexes.values())
+        if self.place == "references":  # ranks differ between copies of one schema
+            rules = collection.references.values()
+            return any(replace(rule, rank=self.value.rank) == self.value for rule in rules)
         if self.place in RULE_SECTIONS:
             return self.value in getattr(collection, self.place).values()
         held = getattr(collection.columns[self.name], self.place)
@@ -62,6 +65,7 @@ def serves(index: Index, wanted: Index) -> bool:
     return (
         list(index.keys.items()) == list(wanted.keys.items())
         and index.ignore_case == wanted.ignore_case
+        and index.ignore_accents == wanted.ignore_accents
         and index.unique >= wanted.unique
         and index.where == wanted.where
     )

@@ -41,5 +41,6 @@ def plain_column(column: SqlColumn, field: str | None = None) -> Column:
         enum=column.type.labels,
         max_length=column.type.length,
         digits=column.type.digits,
+        unsigned=column.type.unsigned,
         ignore_case=column.type.ignore_case,
     )

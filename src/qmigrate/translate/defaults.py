@@ -63,6 +63,8 @@ def _translate(scope: Scope, column: SqlColumn, caveats: list[str]) -> Default |
     planned, kind = scope.collection.columns[column.name], column.type.kind
     if planned.stored_type != planned.type:
         raise Untranslatable(f"the plan stores the column as {planned.as_}")
+    if planned.zero_dates == "null" and (column.default or "").startswith("'0000-00-00"):
+        return None
     if column.default is None or (
         column.sequence and kind in NUMBERS and _NEXT.fullmatch(column.default)
     ):
@@ -80,6 +82,11 @@ def _translate(scope: Scope, column: SqlColumn, caveats: list[str]) -> Default |
     if kind in INTEGERS and is_epoch and is_now(core.expression):
         caveats.append("The seconds since 1970 are rounded down, not to the nearest.")
         return Default(generate="now")
+    if kind in ("json", "jsonb") and not core.expressions:
+        if isinstance(core, exp.JSONObject):
+            return Default(value=Bson({}))
+        if isinstance(core, exp.JSONArray) or name == "json_array":
+            return Default(value=Bson([]))
     if kind in TIMES and (moment := _moment(node, caveats)):
         generate, seconds = moment
         return Default(generate="today" if kind == "date" else generate, plus_seconds=seconds)

@@ -61,6 +61,8 @@ def _column_drift(column: SqlColumn, planned: Column) -> Iterator[str]:
         yield "the source allows NULL, but the plan says required"
     if planned.enum and not sql.labels:
         yield f"the source's {sql.name} allows any text, but the plan has an enum"
+    if planned.unsigned != sql.unsigned:
+        yield f"the source has {sql.name}, so set unsigned = {str(sql.unsigned).lower()}"
     if planned.enum and (new := [label for label in sql.labels if label not in planned.enum]):
         yield f"the plan's enum lacks {', '.join(new)}"
     if planned.max_length is not None and (sql.length or math.inf) > planned.max_length:

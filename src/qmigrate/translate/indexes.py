@@ -32,6 +32,8 @@ _FOLDS = (
 _FOLDS_ALL = "The collation also ignores case in the index's other text."
 _OWN_EQUALITY = "SQL's collation or operator class may treat further values as equal."
 _AT_ONCE = "It was deferrable, and is now checked at every write."
+_ACCENTS = "It ignores accents too, so that collation has strength 1."
+_PREFIX = "SQL compared only the start of {}. MongoDB compares all of it, and so refuses less."
 _INTERVALS = "Intervals are equal only when their months, days and microseconds all are."
 _JSON_PATH = "A JSON number differs from the same digits as text, and arrays count per element."
 
@@ -92,7 +94,9 @@ def carry_index(scope: Scope, index: SqlIndex) -> Carried:
     shape = "partial " if index.where or index.partition else ""
     shape += "unique index" if index.unique else "index"
     detail = f"{shape.capitalize()} on {fields or 'a constant'}."
-    if len(pieces) > 1:
+    if any(not piece.value.unique for piece in pieces[1:]) and first.ignore_case:
+        detail += " A second index serves exact lookups."
+    elif len(pieces) > 1:
         detail += " Further indexes make NULL equal to the constant in COALESCE."
     return carried(
         scope, kind, index.name, *with_caveats(Verdict.MONGODB, detail, caveats), *pieces
@@ -115,14 +119,20 @@ def _translate(scope: Scope, index: SqlIndex) -> tuple[list[Piece], list[str]]:
         if index.unique:
             raise
         where, caveats = ALWAYS, ["It covers every document, as MongoDB has no such condition."]
+    # Nearly all of MySQL's text ignores case, but a plain query uses no index that does.
+    plain = [replace(key, ignore_case=False) for key in keys]
+    by_default = scope.catalog.dialect == "mysql" and len(index.columns) == len(keys)
     if not index.unique:
-        built = [_build(keys, where, unique=False)] if keys else []
+        built = [_build(plain if by_default else keys, where, unique=False)] if keys else []
     else:
         distinct = [key.present for key in keys if index.nulls_distinct and key.blank is None]
         built = list(_unique(keys, all_of(where, *distinct)))
     names = [index.name, *(f"{index.name}_blank_{n}" for n in range(1, len(built)))]
     found = zip(names, built, strict=False)
-    return [Piece("indexes", name, each) for name, each in found if each], caveats
+    pieces = [Piece("indexes", name, each) for name, each in found if each]
+    if by_default and plain != keys and (lookup := _build(plain, where, unique=False)):
+        pieces += [Piece("indexes", f"{index.name}_exact", lookup)] * index.unique
+    return pieces, caveats
 
 
 def _unique(keys: list[_Key], where: Filter) -> Iterator[Index | None]:
@@ -158,7 +168,18 @@ def _build(keys: list[_Key], where: Filter, unique: bool) -> Index | None:
     if len(fields) > MAX_INDEX_KEYS:
         raise Untranslatable(f"it would have more than {MAX_INDEX_KEYS} keys")
     partial = Bson(for_index(where)) if where else None
-    return Index(keys=fields, unique=unique, where=partial, ignore_case=ignore_case)
+    return Index(
+        keys=fields,
+        unique=unique,
+        where=partial,
+        ignore_case=ignore_case,
+        ignore_accents=unique and _ignores_accents(keys),
+    )
+
+
+def _ignores_accents(keys: list[_Key]) -> bool:
+    texts = [key for key in keys if key.column.type.kind == "text" and not key.column.type.labels]
+    return bool(texts) and all(key.column.ignore_accents for key in texts)
 
 
 def _key(scope: Scope, key: IndexKey) -> _Key | None:
@@ -236,6 +257,9 @@ def _caveats(index: SqlIndex, keys: list[_Key]) -> Iterator[str]:
             yield _FOLDS_ALL
     if index.own_equality or not all(key.column.bytewise_equal for key in keys):
         yield _OWN_EQUALITY
+    if _ignores_accents(keys):
+        yield _ACCENTS
+    yield from (_PREFIX.format(key.column) for key in index.keys if key.prefix)
     if index.deferrable:
         yield _AT_ONCE
     if any(key.column.type.kind == "interval" for key in keys):

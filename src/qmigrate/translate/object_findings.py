@@ -26,6 +26,10 @@ _NEEDS_YOU: dict[ObjectKind, str] = {
         "A table that stays behind refers to this one, and will not see its new or deleted rows. "
         "Move that table too, or drop the foreign key."
     ),
+    "hidden": (
+        "MySQL shows these only to a user with the TRIGGER or EVENT privilege, and they stay "
+        "behind. Run `qmigrate plan` as such a user, or review them yourself."
+    ),
     "policy": "MongoDB has no row-level security. Put its condition into your queries.",
     "rule": "It rewrites statements, which MongoDB cannot. Do the same in the application.",
     "exclusion": "MongoDB cannot forbid overlaps. Check for them in the application.",

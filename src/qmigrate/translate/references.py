@@ -26,6 +26,11 @@ def carry_reference(scope: Scope, key: ForeignKey, parents: Parents) -> Carried:
         f"{', '.join(reference.fields)} refers to {reference.to}: on delete {key.on_delete}, "
         f"on update {key.on_update}."
     )
+    parent_key = parents[key.to_schema, key.to_table][1].table.key
+    if key.on_update not in ("no action", "restrict") and set(key.to_columns) & set(parent_key):
+        caveats.append(
+            "A key cannot change in MongoDB, so `update` refuses to change the parent's."
+        )
     verdict, detail = with_caveats(Verdict.RUNTIME, detail, caveats)
     piece = Piece("references", key.name, reference)
     return carried(scope, "reference", key.name, verdict, detail, piece)
@@ -39,7 +44,8 @@ def lookup_index(
         return None
     for index in collection.indexes.values():
         leading = set(list(index.keys)[: len(fields)])
-        if leading == set(fields) and not index.where and index.ignore_case == ignore_case:
+        alike = index.ignore_case == ignore_case and not index.ignore_accents
+        if leading == set(fields) and not index.where and alike:
             return None
     columns = collection.fields()
     lists = [f for f in fields if f in columns and columns[f].stored_type in ("array", "json")]
@@ -76,6 +82,8 @@ def _translate(scope: Scope, key: ForeignKey, parents: Parents) -> tuple[Referen
         on_update=key.on_update,
         clears=tuple(map(scope.field, key.clears)),
         match_full=key.match_full,
+        deferred=key.deferred and key.on_delete == "no action",
+        rank=scope.catalog.reference_ranks.get(key.created, 0),
         ignore_case=folded,
     )
     caveats = {

@@ -128,7 +128,7 @@ def _column_rules(scope: Scope, column: SqlColumn) -> Iterator[Carried]:
         return
     if changes := list(_changes(scope, column, planned)):
         yield rule("column", Verdict.APPROXIMATE, " ".join(changes))
-    if not column.nullable and name not in scope.table.key:
+    if not column.nullable and name not in scope.table.key and planned.zero_dates != "null":
         detail = "The validator requires it."
         yield rule("not-null", Verdict.MONGODB, detail, Piece("required", name, True))
     if sql_type.labels:

@@ -33,6 +33,7 @@ class Scope:
     collection: Collection
     checking: bool = False  # for a validator: any operator will do, but not the clock
     value: str | None = None  # the column that a domain's VALUE stands for
+    spelled_alike: bool = False  # the program that compares a word also wrote it
 
     @property
     def table(self) -> Table:
@@ -104,6 +105,8 @@ def column_term(column: SqlColumn, scope: Scope) -> Term:
     stored = planned.stored_type
     null = absent(field, stored) if column.nullable else NEVER
     not_null = present(field, stored) if column.nullable else ALWAYS
+    if scope.spelled_alike:
+        column = replace(column, bytewise_equal=True)
     term = Term(column.type, f"${field}", null, not_null, field, column, zone=planned.zone)
     if planned.as_ and stored != planned.type:
         # Still tested for NULL, but no longer compared.

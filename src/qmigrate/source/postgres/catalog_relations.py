@@ -38,18 +38,13 @@ _IMMOVABLE = {
 }
 
 
-def union_all(connection: Connection, queries: list[str]) -> Iterator[Any]:
-    """In batches, since planning a UNION takes time that grows faster than its length.
-
-    Each batch gives back its locks, which cover every index and come from a pool that the
-    application shares.
-    """
+def union_all(connection: Connection, queries: list[str], after: str = "") -> Iterator[Any]:
+    """In batches, since planning a UNION takes time that grows faster than its length."""
     for first in range(0, len(queries), _UNION_BATCH):
         query = " UNION ALL ".join(queries[first : first + _UNION_BATCH])
-        connection.exec_driver_sql("SAVEPOINT batch")
         rows = connection.exec_driver_sql(query, execution_options={"no_parameters": True}).all()
-        connection.exec_driver_sql("ROLLBACK TO batch")
-        connection.exec_driver_sql("RELEASE batch")
+        if after:
+            connection.exec_driver_sql(after)
         yield from rows
 
 

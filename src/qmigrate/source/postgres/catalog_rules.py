@@ -23,6 +23,7 @@ _ACTIONS: dict[str, Action] = {
 _CONSTRAINTS = text("""
 SELECT k.conrelid AS relation, k.conname AS name, k.contype::text AS kind,
        k.condeferrable AS deferrable, k.convalidated AS valid, k.confmatchtype = 'f' AS match_full,
+       k.condeferred AS deferred, k.oid::bigint AS created,
        k.confdeltype::text AS on_delete, k.confupdtype::text AS on_update,
        EXISTS (SELECT FROM pg_index WHERE indexrelid = k.conindid AND indisexclusion) AS period,
        pg_get_expr(k.conbin, k.conrelid) AS sql, n.nspname AS to_schema, p.relname AS to_table,
@@ -201,6 +202,8 @@ def _foreign_key(row: Row[Any]) -> ForeignKey:
         on_update=_ACTIONS[row.on_update],
         clears=tuple(row.clears or ()),
         match_full=row.match_full,
+        deferred=row.deferred,
+        created=row.created,
         period=row.period,
         deferrable=row.deferrable,
         valid=row.valid,

@@ -46,7 +46,11 @@ def read_samples(connection: Connection, relations: Relations) -> dict[tuple[int
         queries.append(
             _SAMPLE.format(column=Identifier(column).as_string(), table=table, number=number)
         )
-    samples = {columns[number]: set(words) for words, number in union_all(connection, queries)}
+    # Locks are given back: they cover every index, and the application shares their pool.
+    connection.exec_driver_sql("SAVEPOINT samples")
+    rows = union_all(connection, queries, after="ROLLBACK TO samples")
+    samples = {columns[number]: set(words) for words, number in rows}
+    connection.exec_driver_sql("RELEASE samples")
     wanted = {"oids": [oid for oid, _ in columns], "names": list({name for _, name in columns})}
     for oid, column, words in connection.execute(_COMMON, wanted):
         samples.get((oid, column), set()).update(words)
