@@ -1,4 +1,4 @@
-from qmigrate.cli.app import main
+from qmigrate.cli.app import program
 
 if __name__ == "__main__":
-    main()
+    program()

@@ -7,10 +7,12 @@ from collections import Counter
 from contextlib import suppress
 
 import psycopg
+import pymysql
 
 import qmigrate
 from qmigrate.errors import QmigrateError
 from support.commands import wait_until
+from support.databases import connected
 
 SCHEMA = """
     CREATE TABLE jobs (
@@ -30,6 +32,31 @@ CLAIM = """
             FOR UPDATE SKIP LOCKED
     ) RETURNING id, ticket
 """
+MYSQL_SCHEMA = """
+    CREATE TABLE jobs (
+        id serial PRIMARY KEY,
+        ticket int NOT NULL UNIQUE,
+        status enum('pending', 'running', 'done', 'failed') NOT NULL DEFAULT 'pending',
+        worker text,
+        INDEX (status, id)
+    )
+"""
+
+
+def claim(source):
+    if source.engine == "postgres":
+        return source.rows(CLAIM)
+    try:
+        jobs = source.rows(
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN; SELECT id, ticket FROM jobs"
+            " WHERE status = 'pending' ORDER BY id LIMIT 5 FOR UPDATE SKIP LOCKED"
+        )
+        for job, _ in jobs:
+            source.execute("UPDATE jobs SET status = 'running' WHERE id = %s", [job])
+        source.execute("COMMIT")
+        return jobs
+    finally:
+        source.execute("ROLLBACK")
 
 
 class Ledger:
@@ -81,7 +108,7 @@ class Ledger:
         time.sleep(0.003)
 
     def _produce_in_sql(self):
-        with psycopg.connect(self._source_url, autocommit=True) as connection:
+        with connected(self._source_url) as connection:
             while not self._no_more_jobs.wait(0.02):
                 with suppress(*FENCED):
                     connection.execute(
@@ -96,11 +123,11 @@ class Ledger:
                 self.acknowledged.add(ticket)
 
     def _work_in_sql(self):
-        with psycopg.connect(self._source_url, autocommit=True) as connection:
+        with connected(self._source_url) as connection:
             while not self._stop.wait(0.03):
                 jobs = []
                 with suppress(*FENCED):
-                    jobs = connection.execute(CLAIM).fetchall()
+                    jobs = claim(connection)
                 for job, ticket in jobs:  # a claimed job must be allowed to finish
                     self._run("sql", ticket)
                     connection.execute("UPDATE jobs SET status = 'done' WHERE id = %s", [job])
@@ -118,4 +145,9 @@ class Ledger:
         return thread
 
 
-FENCED = (psycopg.errors.ObjectNotInPrerequisiteState, psycopg.errors.UndefinedTable)
+FENCED = (
+    psycopg.errors.ObjectNotInPrerequisiteState,
+    psycopg.errors.UndefinedTable,
+    pymysql.OperationalError,
+    pymysql.ProgrammingError,
+)

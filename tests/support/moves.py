@@ -59,6 +59,13 @@ def following(source_url, target, target_url, *options):
 
 def leftovers(source):
     """Everything of qmigrate's in the source."""
+    if source.engine == "mysql":
+        return source.rows("""
+            SELECT TABLE_NAME FROM information_schema.TABLES
+            WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME LIKE '%qmigrate%'
+            UNION ALL SELECT TRIGGER_NAME FROM information_schema.TRIGGERS
+            WHERE TRIGGER_SCHEMA = DATABASE() AND TRIGGER_NAME LIKE '%qmigrate%'
+        """)
     return source.rows("""
         SELECT slot_name FROM pg_replication_slots WHERE database = current_database()
         UNION ALL SELECT pubname FROM pg_publication

@@ -3,7 +3,7 @@
 import pytest
 
 from support.commands import finish, run
-from support.ledger import SCHEMA, Ledger
+from support.ledger import MYSQL_SCHEMA, SCHEMA, Ledger
 from support.moves import following, killed_after, leftovers
 
 GATED = "source.postgres.fence.PostgresFence.gate"
@@ -12,6 +12,7 @@ FENCED = "source.postgres.fence.PostgresFence.close"
 DRAINED = "transfer.cutover.prepare_unique"
 LIVE = "transfer.cutover._Cutover.hand_over"
 SLOT_DROPPED = "source.postgres.feed.PostgresFeed.drop"
+MYSQL_STEPS = [f"source.mysql.fence.MySqlFence.{step}" for step in ("gate", "_rename", "close")]
 
 SHUT_OUT = "transfer.rollback._Return._stop_writers"
 UNCOMMITTED = "source.postgres.write_back.PostgresWriteBack.advance_sequences"
@@ -56,13 +57,21 @@ def test_there_and_back(source, target, urls, in_cutover, in_rollback):
     assert leftovers(source) == []
 
 
-def test_a_killed_cutover_is_undone_by_rollback(source, target, urls):
+def test_a_killed_cutover_is_undone_by_rollback(either, target, target_url):
+    source, urls = either, (either.url, target_url)
+    steps, options = (GATED, FENCED, DRAINED, LIVE), ["--write-back"]
+    if source.engine == "mysql":  # with no --write-back, there is no way back from a live ledger
+        steps, options = MYSQL_STEPS, []
+    source.execute(MYSQL_SCHEMA if source.engine == "mysql" else SCHEMA)
     with Ledger(source.url, target) as ledger:
         run("copy", *urls)
         ledger.start_on_mongodb()
-        for step in (GATED, FENCED, DRAINED, LIVE):
+        for step in steps:
             killed_after(step, "cutover", *urls)
-            run("rollback", *urls, "--write-back")
+            run("rollback", *urls, *options)
             assert leftovers(source) == []
             ledger.wait_for_work_in("sql")
+        killed_after(LIVE, "cutover", *urls)
+        run("cutover", *urls)
+        ledger.wait_for_work_in("mongodb")
         ledger.check()

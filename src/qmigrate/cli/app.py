@@ -1,8 +1,10 @@
 """The qmigrate command, and the one place where an error becomes a message and an exit code."""
 
+import os
 import pkgutil
 import re
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
@@ -37,6 +39,19 @@ def main(arguments: list[str] | None = None) -> None:
         # The parser quotes stray arguments, and one may be a URL with its password.
         message = re.sub(r"\S*://\S*|\S*password=\S*", "URL", error.format_message())
         _fail(UsageError(f"{message} See `qmigrate --help`."), arguments)
+
+
+def program() -> None:
+    """The entry point. An orderly exit would idle for half a second, on PyMongo's sleeping threads."""
+    try:
+        main()
+    except SystemExit as ending:
+        if sys.argv[1:2] == ["work"]:  # a handler's own exit hooks must run
+            raise
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(int(ending.code or 0))
 
 
 def _fail(error: QmigrateError, arguments: list[str]) -> NoReturn:

@@ -21,6 +21,8 @@ from qmigrate.transfer.passes import compare_pass, write_pass
 from qmigrate.transfer.results import TableResult
 from qmigrate.transfer.tampering import digest_records, require_untouched
 
+_MOST_ROUNDS, _FEW_ROWS = 6, 100
+
 
 class Rehearsal(Protocol):
     def before_pause(self) -> AbstractContextManager[None]: ...
@@ -137,8 +139,10 @@ class ByFeed(ByWatching):
         with follower.in_background(), super().before_pause():
             self._copy_uncovered()  # so that less is left for the pause, and refusals show now
             yield
-        for _ in range(2):  # the second takes only what changed during the first
-            self._recheck()
+        # Each round takes only what changed during the one before, and so leaves less for the pause.
+        for _ in range(_MOST_ROUNDS):
+            if sum(each.read for each in self._recheck()) < _FEW_ROWS:
+                break
 
     def in_pause(self) -> None:
         require_equal(self._recheck())

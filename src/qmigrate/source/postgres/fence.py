@@ -167,7 +167,10 @@ class PostgresFence:
 
     def read_sequences(self) -> dict[int, Sequence]:
         query = "SELECT oid FROM pg_class WHERE relkind = 'S' AND relpersistence <> 't'"
-        return read_sequences(self._wrapped, [oid for (oid,) in self.connection.execute(query)], [])
+        with self.connection.transaction():
+            return read_sequences(
+                self._wrapped, [oid for (oid,) in self.connection.execute(query)], []
+            )
 
     def lift(self, patience: float) -> None:
         if self.record():
