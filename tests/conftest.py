@@ -9,8 +9,9 @@ from pymongo import MongoClient
 
 from qmigrate.runtime.client import CODEC
 from qmigrate.sandbox.mongo import Mongo
+from qmigrate.sandbox.mysql import MySql
 from qmigrate.sandbox.postgres import Postgres
-from support.databases import mongo_url_of, postgres_database
+from support.databases import mongo_url_of, mysql_database, postgres_database
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -21,8 +22,10 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--servers", choices=["sandbox", "docker"], default="sandbox")
     parser.addoption("--postgres-url", help="a superuser's URL on a running PostgreSQL")
+    parser.addoption("--mysql-url", help="root's URL on a running MySQL")
     parser.addoption("--mongo-url", help="the URL of a running MongoDB replica set")
     parser.addoption("--postgres-version", default="17")
+    parser.addoption("--mysql-version", default="8.4")
     parser.addoption("--mongo-version", default="8.0")
 
 
@@ -48,6 +51,24 @@ def postgres_server(pytestconfig):
             yield container.get_connection_url()
     else:
         with Postgres(option.postgres_version, fsync="off") as server:
+            yield server.url()
+
+
+@pytest.fixture(scope="session")
+def mysql_server(pytestconfig):
+    """Root's URL. The server's zone is not UTC, so that no test passes by that accident."""
+    option = pytestconfig.option
+    if option.mysql_url:
+        yield option.mysql_url
+    elif option.servers == "docker":
+        from testcontainers.mysql import MySqlContainer
+
+        container = MySqlContainer(f"mysql:{option.mysql_version}", "pymysql", username="root")
+        with container.with_command("--default-time-zone=+09:00"):
+            yield container.get_connection_url()
+    else:
+        quick = {"sync_binlog": "0", "innodb_flush_log_at_trx_commit": "0"}
+        with MySql(option.mysql_version, default_time_zone="+09:00", **quick) as server:
             yield server.url()
 
 
@@ -83,6 +104,29 @@ def new_source(postgres_server):
 @pytest.fixture
 def source(new_source):
     return new_source()
+
+
+@pytest.fixture
+def new_mysql(mysql_server):
+    """Makes empty MySQL databases."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(mysql_database(mysql_server))
+
+
+@pytest.fixture
+def mysql(new_mysql):
+    return new_mysql()
+
+
+@pytest.fixture(params=["postgres", "mysql"])
+def new_either(request):
+    """Runs the test on each engine."""
+    return request.getfixturevalue("new_mysql" if request.param == "mysql" else "new_source")
+
+
+@pytest.fixture
+def either(new_either):
+    return new_either()
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import pytest
 import qmigrate
 from qmigrate.plan.shipped import migrations_directory
 from support.commands import run
+from support.databases import numbers
 from support.descriptions import JOBS, move
 
 WORKER = str(uuid.UUID(int=7))
@@ -28,6 +29,7 @@ class Case:
     batch: int | str = 1  # or "group"
     engine: str = "source"
     naming: str = "keep"
+    least: int = 5  # claims that find a job
 
 
 def example(folder, before="", **options):
@@ -54,6 +56,32 @@ FROM generate_series(1, 40) AS n;
 def claim(where, order, sets="status = 'running', locked_by = $1", **options):
     pick = f"SELECT id FROM jobs j WHERE {where} ORDER BY {order} LIMIT 1 FOR UPDATE SKIP LOCKED"
     return Case(JOBS + ROWS, f"UPDATE jobs SET {sets} WHERE id = ({pick})", **options)
+
+
+MYSQL_JOBS = f"""
+CREATE TABLE jobs (
+    id serial PRIMARY KEY, status varchar(9) NOT NULL DEFAULT 'pending', tenant int,
+    urgency enum('now', 'soon', 'later') NOT NULL, priority tinyint unsigned, paused boolean,
+    attempts int NOT NULL, run_at timestamp(6) NULL, created_at datetime(6) NOT NULL,
+    locked_by varchar(40), INDEX (status));
+INSERT INTO jobs (status, tenant, urgency, priority, paused, attempts, run_at, created_at)
+SELECT CASE n % 9 WHEN 0 THEN 'done' WHEN 1 THEN 'retry' ELSE 'pending' END,
+       nullif(n % 7, 0), n * 5 % 3 + 1, nullif(n * 7 % 4, 0), n % 8 = 0, n % 5,
+       CASE n % 6 WHEN 0 THEN NULL WHEN 1 THEN now() + INTERVAL 1 HOUR
+                  ELSE now() - INTERVAL n * 13 % 41 * 1000100 MICROSECOND END,
+       TIMESTAMP '2026-01-01 00:00:00' + INTERVAL n * 17 % 41 * 150 MICROSECOND
+FROM {numbers(40)};
+"""
+
+
+def mysql_claim(where, order):
+    return Case(
+        MYSQL_JOBS,
+        f"SELECT id FROM `jobs` WHERE {where} ORDER BY {order} LIMIT 1 FOR UPDATE SKIP LOCKED;"
+        "UPDATE jobs SET status = 'running', attempts = attempts + 1, locked_by = ? WHERE id IN (?)",
+        statements=range(2),
+        engine="mysql",
+    )
 
 
 PENDING = "status = 'pending'"
@@ -103,6 +131,18 @@ CASES = {
         "DELETE FROM jobs WHERE id = "
         "(SELECT id FROM jobs ORDER BY created_at LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING *",
     ),
+    "mysql jobs": example("jobs/mysql", statements=range(1, 3), batch=50, engine="mysql", least=2),
+    "mysql microseconds": mysql_claim(f"{PENDING} AND paused = 0", "created_at DESC"),
+    "mysql nulls": mysql_claim("status IN ('pending', 'retry')", "priority DESC, tenant, id"),
+    "mysql enum": mysql_claim(f"{PENDING} AND NOT paused", "urgency DESC, created_at"),
+    "mysql due": mysql_claim(
+        f"{PENDING} AND (run_at IS NULL OR run_at <= NOW(6)) AND attempts < 4", "run_at, id"
+    ),
+    "mysql update": Case(
+        MYSQL_JOBS,
+        f"UPDATE jobs SET status = 'running', locked_by = ? WHERE {PENDING} ORDER BY run_at, id LIMIT 1",
+        engine="mysql",
+    ),
 }
 
 
@@ -142,6 +182,9 @@ def test_one_worker_gets_the_same_jobs_in_the_same_order(case, request, target, 
     in_sql = list(iter(lambda: claimed_in_sql(source, case), set()))
     in_mongodb = list(iter(lambda: claimed_in_mongodb(queue, case), set()))
 
-    assert len(in_sql) >= 5
+    assert len(in_sql) >= case.least
     assert in_mongodb == in_sql
+    if queue.description.running.set:
+        statuses = {job["_id"]: job["status"] for job in target[case.table].find()}
+        assert statuses == dict(source.rows(f"SELECT {case.key}, status FROM {case.table}"))
     assert run("status", target_url, "--require-index", "--json").json["ok"]

@@ -8,14 +8,20 @@ import pytest
 
 import qmigrate
 from support.commands import run
-from support.random_schemas import POSTGRES, as_sql, random_schema, random_write, read_rows
+from support.random_schemas import MYSQL, POSTGRES, as_sql, random_schema, random_write, read_rows
 
 SEEDS = range(*map(int, os.environ.get("QMIGRATE_SEEDS", "12").split(":")))
+MYSQL_REFUSALS = (1364, 1761, 1762, 3819)  # no default, a cascade into a duplicate, a CHECK
 
 
 @pytest.fixture
-def dialect():
-    return POSTGRES
+def source(either):
+    return either
+
+
+@pytest.fixture
+def dialect(source):
+    return MYSQL if source.engine == "mysql" else POSTGRES
 
 
 def in_sql(source, write):
@@ -23,6 +29,10 @@ def in_sql(source, write):
     try:
         source.execute(*as_sql(*write))
     except (driver.IntegrityError, driver.DataError):
+        return "refused"
+    except driver.OperationalError as error:
+        if error.args[0] not in MYSQL_REFUSALS:
+            raise
         return "refused"
     return "accepted"
 

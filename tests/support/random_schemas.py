@@ -13,6 +13,7 @@ class Dialect:
     actions: tuple[str, ...]
     match: tuple[str, ...] = ("",)
     timing: tuple[str, ...] = ("",)
+    lenient: bool = True  # False where the engine refuses the rules that `_fitted` leaves out
 
 
 POSTGRES = Dialect(
@@ -20,6 +21,11 @@ POSTGRES = Dialect(
     actions=("CASCADE",) * 5 + ("SET NULL", "SET NULL", "SET DEFAULT", "RESTRICT", "NO ACTION"),
     match=("", "", "MATCH FULL"),
     timing=("", "", "", "DEFERRABLE INITIALLY DEFERRED"),
+)
+MYSQL = Dialect(
+    serial="integer NOT NULL AUTO_INCREMENT",
+    actions=("CASCADE",) * 5 + ("SET NULL", "SET NULL", "RESTRICT", "NO ACTION"),
+    lenient=False,
 )
 
 
@@ -56,18 +62,33 @@ def random_schema(random, dialect):
             extra = random.choice(
                 [f"UNIQUE ({own})", f"CHECK ({columns[0]} IS NOT NULL OR size < 3)"] + [""] * 10
             )
+            match, on_delete, on_update, timing = map(
+                random.choice, (dialect.match, dialect.actions, dialect.actions, dialect.timing)
+            )
+            if not dialect.lenient:
+                goes_back = tables.index(parent) >= position
+                extra, on_delete, on_update = _fitted(
+                    extra, on_delete, on_update, required, goes_back
+                )
             alters += [f"ALTER TABLE {table.name} ADD {extra}"] if extra else []
             alters.append(
                 f"ALTER TABLE {table.name} ADD FOREIGN KEY ({own}) "
-                f"REFERENCES {parent.name} ({', '.join(to)}) {random.choice(dialect.match)} "
-                f"ON DELETE {random.choice(dialect.actions)} "
-                f"ON UPDATE {random.choice(dialect.actions)} {random.choice(dialect.timing)}"
+                f"REFERENCES {parent.name} ({', '.join(to)}) {match} "
+                f"ON DELETE {on_delete} ON UPDATE {on_update} {timing}"
             )
             table.references.append((columns, parent, to))
         parts.append(f"PRIMARY KEY ({', '.join(table.key)})")
         creates.append(f"CREATE TABLE {table.name} ({', '.join(parts)})")
     random.shuffle(alters)
     return tables, creates + alters
+
+
+def _fitted(extra, on_delete, on_update, required, goes_back):
+    """MySQL allows no CHECK on a column that an action sets, and no SET NULL on a required one.
+    An update that cascades round to its own table it takes as RESTRICT."""
+    actions = [on_delete, "RESTRICT" if goes_back else on_update]
+    actions = ["CASCADE" if required and each == "SET NULL" else each for each in actions]
+    return "" if extra.startswith("CHECK") else extra, *actions
 
 
 def read_rows(source, table):

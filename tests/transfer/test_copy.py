@@ -11,18 +11,23 @@ import pytest
 from bson import Decimal128
 
 from support.commands import QMIGRATE, finish, run, start, wait_until
+from support.databases import numbers
 
 SLOWLY = ("--workers", "2", "--max-rate", "10000")
+REWRITE = {"postgres": "VACUUM FULL items", "mysql": "OPTIMIZE TABLE items"}
+
+on_postgres = pytest.mark.parametrize("new_either", ["postgres"], indirect=True)
 
 
 @pytest.fixture
-def items(source):
-    source.execute("""
-        CREATE TABLE items (id bigint PRIMARY KEY, code text NOT NULL UNIQUE, price numeric(8, 2));
-        INSERT INTO items SELECT n, 'code ' || n, 1 FROM generate_series(1, 20000) AS n;
-        CREATE TABLE notes AS SELECT 'note' AS line FROM generate_series(1, 3)
+def items(either):
+    either.execute(f"""
+        CREATE TABLE items (id bigint PRIMARY KEY, code varchar(20) NOT NULL UNIQUE,
+                            price numeric(8, 2));
+        INSERT INTO items SELECT n, concat('code ', n), 1 FROM {numbers(20000)};
+        CREATE TABLE notes AS SELECT 'note' AS line FROM {numbers(3)}
     """)
-    return source
+    return either
 
 
 def assert_same_items(source, target):
@@ -60,6 +65,7 @@ def test_a_second_copy_catches_up(items, target, target_url):
     assert any(index.get("unique") for index in target["items"].list_indexes())
 
 
+@on_postgres
 @pytest.mark.parametrize(
     "write",
     [
@@ -78,7 +84,7 @@ def test_what_an_application_wrote_is_not_erased(items, target, target_url, writ
     run("compare", items.url, target_url)
 
 
-def test_a_database_in_use_and_another_source_are_refused(items, new_source, target, target_url):
+def test_a_database_in_use_and_another_source_are_refused(items, new_either, target, target_url):
     target["items"].insert_one({"_id": "theirs"})
     assert "already holds documents" in run("copy", items.url, target_url, code=3).stderr
     assert target["_qmigrate"].count_documents({}) == 0
@@ -86,7 +92,7 @@ def test_a_database_in_use_and_another_source_are_refused(items, new_source, tar
     target["items"].drop()
     target.unrelated.insert_one({})
     run("copy", items.url, target_url)
-    assert "another database" in run("copy", new_source().url, target_url, code=3).stderr
+    assert "another database" in run("copy", new_either().url, target_url, code=3).stderr
     assert target.unrelated.count_documents({}) == 1
 
 
@@ -118,10 +124,11 @@ def test_compare_names_each_kind_of_difference(items, target, target_url):
     assert "1.01" not in result.output
 
 
+@on_postgres
 def test_deep_catches_a_fault_that_the_encoder_makes_on_both_sides(items, target_url, monkeypatch):
-    from qmigrate.codec import numbers
+    from qmigrate.codec import numbers as codec
 
-    monkeypatch.setattr(numbers, "_EXPONENTS", numbers._EXPONENTS[1:])
+    monkeypatch.setattr(codec, "_EXPONENT_BIAS", codec._EXPONENT_BIAS - 1)
     items.execute(
         "ALTER TABLE items ALTER price TYPE numeric; ALTER TABLE notes ADD cost numeric DEFAULT 5"
     )
@@ -137,7 +144,8 @@ def test_all_workers_see_one_snapshot(items, target, target_url):
     before = items.rows("SELECT id, code, price FROM items ORDER BY id")
     process = started_copy(items, target, target_url)
     items.execute("UPDATE items SET price = 2")
-    items.execute("VACUUM items")
+    if items.engine == "postgres":
+        items.execute("VACUUM items")
     finish(process)
 
     assert (
@@ -156,7 +164,7 @@ def test_a_killed_copy_ends_equal_to_a_changed_source(items, target, target_url)
     wait_until(lambda: all(not each.is_running() or each.status() == "zombie" for each in workers))
     assert 0 < target["items"].count_documents({}) < 20_000
     items.execute("DELETE FROM items WHERE id % 3 = 0; UPDATE items SET price = 9 WHERE id % 7 = 0")
-    items.execute("VACUUM FULL items")
+    items.execute(REWRITE[items.engine])
 
     run("copy", items.url, target_url)
 
@@ -183,12 +191,14 @@ def test_an_interrupted_copy_fails_and_a_rerun_mends_it(items, target, target_ur
     assert_same_items(items, target)
 
 
+@on_postgres
 def test_max_rate_holds_reading_back(items, target_url):
     started = time.monotonic()
     run("copy", items.url, target_url, "--max-rate", "20000")
     assert time.monotonic() - started >= 1
 
 
+@on_postgres
 def test_a_terminal_gets_bars(items, target_url):
     ours, theirs = pty.openpty()
     command = [*QMIGRATE, "copy", items.url, target_url, "--max-rate", "40000"]

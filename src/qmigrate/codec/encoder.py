@@ -112,6 +112,8 @@ def key_text(id_element: bytes) -> str:
 
 def _encode_slot(slot: Slot, cells: Cells) -> Encoded:
     kernel = numbers.whole_numbers if slot.options.as_ == "milliseconds" else None
+    if slot.sent_type.unsigned and slot.sent_type.kind == "int64":
+        kernel = numbers.unsigned_numbers
     encoded = encode_column(cells, name_of(slot.field), slot.sent_type, kernel)
     encoded.problems |= unfit_problems(cells)
     if not slot.options.exact:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
 from typing import Protocol
 
 from qmigrate.catalog.layout import Layout
@@ -19,7 +20,7 @@ class Source(Protocol):
         """Raise unless the engine supports --follow, --deep or --write-back."""
 
     def identity(self) -> str:
-        """The same for every URL and replica of one database, and for no other."""
+        """The same for every URL of one database, if possible its replicas', and for no other."""
 
     def snapshot(self, selection: Selection) -> AbstractContextManager[Snapshot]: ...
 
@@ -40,14 +41,31 @@ def open_source(url: str) -> Iterator[Source]:
     """Inside the block, the driver's errors become qmigrate's."""
     url = url.strip()
     scheme, separator, _ = url.partition("://")
-    engine = scheme.lower().partition("+")[0] if separator else "postgresql"  # libpq's keywords
+    scheme = scheme.lower().removeprefix("jdbc:")
+    engine = scheme.partition("+")[0] if separator else "postgresql"  # libpq's keywords
     if engine == "mongodb":
         raise UsageError("The source is a MongoDB URL. Give the SQL source first, then the target.")
-    if engine not in ("postgres", "postgresql"):
-        raise UsageError("The source must be a postgresql:// URL, or libpq keywords.")
+    if engine == "mariadb":
+        raise UsageError("qmigrate reads PostgreSQL and MySQL 8, but not MariaDB.")
+    if engine not in ("postgres", "postgresql", "mysql", "mysql2"):
+        raise UsageError("The source must be a postgresql:// or mysql:// URL, or libpq keywords.")
+    source = _mysql(url) if engine.startswith("mysql") else _postgres(url)
+    with source.errors():
+        yield source
 
-    from qmigrate.source.postgres.connection import conninfo_of, postgres_errors
+
+def _mysql(url: str) -> Source:
+    if not find_spec("pymysql"):
+        raise UsageError("A MySQL source needs the mysql extra: pip install 'qmigrate[mysql]'")
+
+    from qmigrate.source.mysql.database import MySqlSource
+    from qmigrate.source.mysql.url import address_of
+
+    return MySqlSource(address_of(url))
+
+
+def _postgres(url: str) -> Source:
+    from qmigrate.source.postgres.connection import conninfo_of
     from qmigrate.source.postgres.database import PostgresSource
 
-    with postgres_errors():
-        yield PostgresSource(conninfo_of(url))
+    return PostgresSource(conninfo_of(url))

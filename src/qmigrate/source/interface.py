@@ -1,5 +1,6 @@
 """What a SQL engine offers for reading."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeAlias
@@ -29,6 +30,24 @@ class SharedSnapshot(Protocol):
     """A picklable way for any worker to see what the snapshot's holder sees."""
 
     def open(self) -> AbstractContextManager[Reader]: ...
+
+
+class GatheredSnapshot(ABC):
+    """A shared snapshot that cannot be exported, so worker processes must begin theirs together.
+
+    Each calls `connect`, and then `begin` while the holder has writers held off. What it opens
+    afterwards is its own view, which all of them share.
+    """
+
+    @abstractmethod
+    def connect(self) -> None: ...
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def writers_held(self) -> AbstractContextManager[None]:
+        """Raises AccessDenied or LockBusy, with a clause that says why, if they cannot be."""
 
 
 class Snapshot(Protocol):

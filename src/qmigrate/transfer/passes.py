@@ -130,7 +130,10 @@ def _run(
         hashes: dict[str, HashFile] = defaultdict(lambda: stack.enter_context(closing(HashFile())))
         setting.progress.begin(_TITLES[task.action], sizes)
         try:
-            with closing(run_tasks(tasks, workers, setting.db, setting.target_url)) as finished:
+            finished = run_tasks(
+                tasks, workers, setting.db, setting.target_url, setting.progress.step
+            )
+            with closing(finished):
                 for done, outcomes in finished:
                     for piece, outcome in zip(done.pieces, outcomes, strict=True):
                         name = piece.layout.name

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
@@ -17,15 +17,19 @@ from concurrent.futures import (
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from multiprocessing.synchronize import Barrier
 
 import psutil
 
-from qmigrate.errors import QmigrateError
+from qmigrate.errors import AccessDenied, LockBusy, QmigrateError
 from qmigrate.runtime.client import Database
+from qmigrate.source.interface import GatheredSnapshot
 from qmigrate.transfer.tasks import Outcome, Task, run_task, run_task_elsewhere
 
 _WORTH_PROCESSES = 24 * 1024 * 1024  # below this, starting them takes longer than the work
 _MOST_BY_DEFAULT = 8  # each holds a connection to a production source
+
+_everyone: Barrier  # in a worker process
 
 
 @dataclass(frozen=True)
@@ -43,29 +47,66 @@ class Effort:
 
 
 def run_tasks(
-    tasks: list[Task], workers: int, db: Database | None, target_url: str | None
+    tasks: list[Task],
+    workers: int,
+    db: Database | None,
+    target_url: str | None,
+    say: Callable[[str], None],
 ) -> Generator[tuple[Task, list[Outcome]], None, None]:
     """Each task with its outcomes, as they finish."""
-    if workers == 1:
-        yield from ((task, run_task(task, db)) for task in tasks)
-        return
-    waiting = iter(tasks)
-    with _processes(workers) as executor:
-        running: dict[Future[list[Outcome]], Task] = {}
-        while True:
-            for task in islice(waiting, 2 * workers - len(running)):
-                running[executor.submit(run_task_elsewhere, task, target_url)] = task
-            if not running:
+    if workers > 1 and tasks:
+        with _processes(workers) as executor:
+            if _gathered(executor, workers, tasks[0].snapshot, say):
+                yield from _run_on(executor, workers, tasks, target_url)
                 return
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                yield running.pop(future), future.result()
+    yield from ((task, run_task(task, db)) for task in tasks)
+
+
+def _run_on(
+    executor: Executor, workers: int, tasks: list[Task], target_url: str | None
+) -> Iterator[tuple[Task, list[Outcome]]]:
+    waiting = iter(tasks)
+    running: dict[Future[list[Outcome]], Task] = {}
+    while True:
+        for task in islice(waiting, 2 * workers - len(running)):
+            running[executor.submit(run_task_elsewhere, task, target_url)] = task
+        if not running:
+            return
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            yield running.pop(future), future.result()
+
+
+def _gathered(
+    executor: Executor, workers: int, snapshot: object, say: Callable[[str], None]
+) -> bool:
+    """Whether all workers now see one instant."""
+    if not isinstance(snapshot, GatheredSnapshot):
+        return True
+
+    def in_each(step: Callable[[], None]) -> None:
+        for future in [executor.submit(_with_the_others, step) for _ in range(workers)]:
+            future.result()
+
+    in_each(snapshot.connect)  # first, so that writers do not wait for processes to start
+    try:
+        with snapshot.writers_held():
+            in_each(snapshot.begin)
+    except (AccessDenied, LockBusy) as reason:
+        say(f"Reading with one worker. Several need a moment without writes, and {reason}.")
+        return False
+    return True
+
+
+def _with_the_others(step: Callable[[], None]) -> None:
+    _everyone.wait()  # so that no process takes two of these
+    step()
 
 
 @contextmanager
 def _processes(count: int) -> Iterator[Executor]:
     context = multiprocessing.get_context("spawn")  # a fork would share the open connections
     others = set(multiprocessing.active_children())
-    executor = ProcessPoolExecutor(count, context, _become_worker)
+    executor = ProcessPoolExecutor(count, context, _become_worker, (context.Barrier(count),))
     try:
         yield executor
     except BrokenExecutor:
@@ -79,7 +120,9 @@ def _processes(count: int) -> Iterator[Executor]:
         executor.shutdown(cancel_futures=True)
 
 
-def _become_worker() -> None:
+def _become_worker(everyone: Barrier) -> None:
+    global _everyone
+    _everyone = everyone
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     gc.freeze()
     gc.set_threshold(100_000)  # batches are many objects and no cycles

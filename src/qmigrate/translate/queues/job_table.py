@@ -45,7 +45,7 @@ class JobTable:
 
     @cached_property
     def scope(self) -> Scope:
-        return Scope(self.catalog, self.collection)
+        return Scope(self.catalog, self.collection, spelled_alike=self.catalog.dialect == "mysql")
 
     @cached_property
     def fields(self) -> dict[str, Column]:

@@ -55,6 +55,12 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
             yield Finding("queue-assumed", label, status, Verdict.APPROXIMATE, detail)
     ranked = {key.field for key in queue.sort_keys if not key.ranks}
     for column in table.columns:
+        if not column.bytewise_equal and (clashes := _other_spellings(column.seen, queue)):
+            detail = (
+                f"SQL ignores its case, but MongoDB will not: a job that is {' or '.join(clashes)} "
+                "would be in no state. Spell it as the plan does, in the rows and in their writers."
+            )
+            yield Finding("queue-spelling", label, column.name, Verdict.NEEDS_YOU, detail)
         collated = column.type.kind == "text" and not column.bytewise_order
         if (
             collated
@@ -63,6 +69,12 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
         ):
             detail = "Jobs are sorted by this text by code point, where SQL used a collation."
             yield Finding("queue-order", label, column.name, Verdict.APPROXIMATE, detail)
+
+
+def _other_spellings(seen: tuple[str, ...], queue: Queue) -> list[str]:
+    filters = str([state.filter for state in queue.states.values()])
+    strays = (word for word in seen if repr(word) not in filters)
+    return [word for word in strays if repr(word.rstrip()).lower() in filters.lower()]
 
 
 def _unknown_release(catalog: Catalog, found: Installation) -> Finding:
