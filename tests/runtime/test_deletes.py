@@ -8,12 +8,15 @@ from itertools import count
 from pathlib import Path
 from random import Random
 
+import psycopg
 import pytest
 from pymongo import MongoClient, WriteConcern, monitoring
 
 import qmigrate
+from qmigrate.plan.file import parse_plan
 from qmigrate.runtime import sweep
 from qmigrate.runtime.steps import cascade_commands
+from support.catalogs import plan_of
 from support.commands import finish, run, start, wait_until
 from support.plans import bots_plan, bots_text, open_store
 from support.proxy import Proxy
@@ -241,6 +244,18 @@ def test_a_delete_waits_for_a_transaction_that_inserts_below_it(store, target, c
     assert_sound(target)
 
 
+def test_a_child_that_another_branch_removes_does_not_stop_a_set_null(target):
+    required = ('run_id = { type = "long" }', 'run_id = { type = "long", required = true }')
+    store = open_store(target, parse_plan(bots_text(extra=MORE).replace(*required)))
+    fill(target)
+    store.update("notes", 1, {"email": "u1"})
+    with pytest.raises(qmigrate.Invalid, match="notes: run_id is required"):
+        store.delete("users", 2)
+    assert delete_user(store) == {"users": 1, "bots": 1, "runs": 1, "notes": 1}
+    assert target.runs.count_documents({}) == 1
+    assert_sound(target)
+
+
 def test_the_command_counts_refuses_and_deletes(store, target, target_url):
     fill(target)
     store.insert("invoices", {"id": 1, "bot_id": 2})
@@ -287,3 +302,25 @@ def test_an_index_serves_each_lookup_and_each_step(store, target):
         if "_qmigrate_intents" not in command.values():
             explained = target.command("explain", command, verbosity="queryPlanner")
             assert "COLLSCAN" not in str(explained["queryPlanner"]["winningPlan"]), description
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize("step", [1, -1], ids=["cascade first", "cascade last"])
+def test_the_order_of_foreign_keys_decides_as_in_postgresql(source, target, step, deferred):
+    keys = [
+        "a int REFERENCES parents ON DELETE CASCADE",
+        "b int REFERENCES parents" + " INITIALLY DEFERRED" * deferred,
+    ]
+    schema = f"""
+        CREATE TABLE parents (id int PRIMARY KEY);
+        CREATE TABLE children ({", ".join(keys[::step])});
+        INSERT INTO parents VALUES (1); INSERT INTO children VALUES (1, 1);
+    """
+    store = open_store(target, plan_of(source, schema))
+    store.insert("parents", {"id": 1})
+    store.insert("children", {"a": 1, "b": 1})
+    with suppress(psycopg.IntegrityError):
+        source.execute("DELETE FROM parents")
+    attempt(lambda: store.delete("parents", 1))
+    left = source.value("SELECT count(*) FROM children")
+    assert target.children.count_documents({}) == left == (step == -1 and not deferred)

@@ -42,6 +42,10 @@ class Cascade:
         self._target = target
         self._intents = intents(target.db)
         self._open: list[Intent] = []
+        # Steps whose SET NULL or SET DEFAULT the server refused, for a child that another branch
+        # of the cascade has yet to remove. They run again last.
+        self._postponed: dict[ObjectId, Intent] = {}
+        self._last_chance = False
         self._ended = threading.Event()
         self._beaten = time.monotonic()
         self._stalled = False
@@ -50,8 +54,13 @@ class Cascade:
         threading.Thread(target=self._beat, daemon=True).start()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._ended.set()
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            postponed, self._postponed, self._last_chance = self._postponed, {}, True
+            for intent in () if failure else postponed.values():
+                self.finish(intent)
+        finally:
+            self._ended.set()
 
     def record(self, name: str, state: IntentState, rows: Sequence[Document]) -> Intent:
         intent = Intent(name, state, rows)
@@ -91,7 +100,8 @@ class Cascade:
             if step := next(stack[-1], None):
                 stack.append(self._follow(*step))
             else:
-                self.discard(self._open[-1])
+                if self._open[-1].id not in self._postponed:
+                    self.discard(self._open[-1])
                 self._open.pop()
                 stack.pop()
 
@@ -122,11 +132,13 @@ class Cascade:
         """Give the values to every child, or with None remove every child."""
         links, children = self._target.links, self._target.db[link.child]
         spreads = links.spreads(link.child, values) if values else links.into(link.child)
-        where = not_yet(link, keys, values)
+        step, where = self._open[-1], not_yet(link, keys, values)
         # A scan can miss a document that an update moves within the index, so look again.
         while children.find_one(where, ["_id"], collation=link.collation):
             if not spreads:
-                self._write(link.child, where, values, link.collation, clears=clears)
+                if self._write(link.child, where, values, link.collation, clears=clears) is None:
+                    self._postponed[step.id] = step
+                    return
                 continue
             for rows in self._target.batches(link.child, where, link.collation):
                 intent = Intent(link.child, "changing" if values else "removing", rows)
@@ -137,6 +149,9 @@ class Cascade:
                 )
                 written = self._write(link.child, unmoved, values, None, clears=clears)
                 yield intent, not values and written == len(rows)
+                if written is None:
+                    self._postponed[step.id] = step
+                    return
 
     def _write(
         self,
@@ -146,7 +161,8 @@ class Cascade:
         collation: Document | None,
         *,
         clears: bool = False,
-    ) -> int:
+    ) -> int | None:
+        """How many were written; None if the server refused one, which may yet be removed."""
         if self._stalled or time.monotonic() - self._beaten > IDLE_SECONDS:
             raise _Overtaken("A delete kept stalling. `qmigrate sweep` finishes it.")
         collection = self._target.db[name]
@@ -155,7 +171,12 @@ class Cascade:
             self.counts.add(name, count)
         else:
             stages = assignment_stages(values)
-            count = collection.update_many(where, stages, collation=collation).modified_count
+            try:
+                count = collection.update_many(where, stages, collation=collation).modified_count
+            except errors.WriteError:
+                if self._last_chance:
+                    raise
+                return None
             self.counts.add(name, count * clears, cleared=True)
         return count
 

@@ -1,5 +1,6 @@
 """Walking a delete without writing: to find what refuses it, and to count what it would remove."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeAlias
@@ -7,7 +8,7 @@ from typing import TypeAlias
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.links import BLOCKING, Link
 from qmigrate.runtime.parents import Parents
-from qmigrate.runtime.paths import Values, identity
+from qmigrate.runtime.paths import Values, identity, pick
 from qmigrate.runtime.rewrites import Rehearsal, assignments_for, still_referenced
 from qmigrate.runtime.target import Target
 
@@ -87,16 +88,17 @@ class _Survey:
             self.counts.add(link.child, routes.count(None), cleared=True)
             # SQL acts level by level. A child that it has removed by then is in no one's way.
             deferred = link.rule.deferred and link.rule.on_delete == "no action"
-            standing = [
-                row
-                for row, own in zip(batch, routes, strict=True)
-                if own is None or not (deferred or _moment(own)[:2] <= _moment(route)[:2])
-            ]
+            depth, ranks, _ = _moment(route)
+            standing = _left_at((math.inf, []) if deferred else (depth, ranks), batch, routes)
             if standing and link.rule.on_delete in BLOCKING:
                 raise still_referenced(link, link.rule.on_delete)
             if standing and may_refuse:
                 values = assignments_for(self._target.fields(link.child), link)
-                self._rehearsal.rewrite(link, standing, values)
+                # A default's own parent is looked for a level later, unless it is the deleted one.
+                later = _left_at((depth + 1, ranks), batch, routes)
+                if identity(pick(values, link.child_paths)) in map(identity, keys):
+                    later = standing
+                self._rehearsal.rewrite(link, standing, values, lasting=later)
 
     def _routes(self, name: str, rows: Sequence[Document]) -> list[Route | None]:
         self._parents = Parents(self._target)  # a new one for each batch keeps memory level
@@ -134,6 +136,13 @@ class _Survey:
     @staticmethod
     def _key(name: str, row: Document) -> Hashable:
         return name, identity(row["_id"])
+
+
+def _left_at(
+    moment: tuple[float, list[int]], rows: Sequence[Document], routes: Sequence[Route | None]
+) -> list[Document]:
+    pairs = zip(rows, routes, strict=True)
+    return [row for row, route in pairs if route is None or _moment(route)[:2] > moment]
 
 
 def _moment(route: Route) -> tuple[int, list[int], list[int]]:
