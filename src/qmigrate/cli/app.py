@@ -42,7 +42,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def program() -> None:
-    """The entry point. An orderly exit would idle for half a second, on PyMongo's sleeping threads."""
+    """The entry point. An orderly exit would wait half a second for PyMongo's threads."""
     try:
         main()
     except SystemExit as ending:

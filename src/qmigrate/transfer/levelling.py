@@ -139,7 +139,7 @@ class ByFeed(ByWatching):
         with follower.in_background(), super().before_pause():
             self._copy_uncovered()  # so that less is left for the pause, and refusals show now
             yield
-        # Each round takes only what changed during the one before, and so leaves less for the pause.
+        # Each round takes only what changed during the one before, so less is left for the pause.
         for _ in range(_MOST_ROUNDS):
             if sum(each.read for each in self._recheck()) < _FEW_ROWS:
                 break
