@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from msgspec import structs
+
 from qmigrate.catalog.model import Catalog, SqlObject
 from qmigrate.catalog.rules import Check
 from qmigrate.catalog.tables import SqlColumn
@@ -28,11 +30,37 @@ _STAMPS = re.compile(
 )
 _ON_EVERY_UPDATE = re.compile(r" BEFORE UPDATE ON \S+ FOR EACH ROW EXECUTE FUNCTION ")
 
+_last: tuple[Catalog, list[tuple[str, Collection]], list[tuple[str, list[Carried]]]] | None = None
+
 
 def translate_rules(
     catalog: Catalog, collections: dict[str, Collection]
 ) -> Iterator[tuple[str, list[Carried]]]:
-    """For each collection that has a table, from its columns and key alone."""
+    """For each collection that has a table, from its columns and key alone.
+
+    `plan` asks twice, for the plan and for its findings, so the last answer is kept.
+    """
+    global _last
+    inputs = [(name, _without_rules(each)) for name, each in collections.items()]
+    last = _last
+    if last is None or last[0] is not catalog or last[1] != inputs:
+        last = _last = (catalog, inputs, list(_translate(catalog, collections)))
+    return iter(last[2])
+
+
+def _without_rules(collection: Collection) -> Collection:
+    columns = {
+        name: structs.replace(column, default=None, on_update=None)
+        for name, column in collection.columns.items()
+    }
+    return structs.replace(
+        collection, columns=columns, owners={}, indexes={}, references={}, checks={}, ttl={}
+    )
+
+
+def _translate(
+    catalog: Catalog, collections: dict[str, Collection]
+) -> Iterator[tuple[str, list[Carried]]]:
     parents = {
         (table.schema, table.name): (name, Scope(catalog, collection))
         for name, collection in collections.items()
