@@ -3,6 +3,7 @@
 import json
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -60,13 +61,20 @@ def test_node_and_python_workers_share_a_queue(bots, target, target_url):
     runs, in_python, stop = bots.queue("runs"), [], threading.Event()
     queued = target.runs.distinct("_id", {"status": "queued"})
     workers = [node(EXAMPLE / "worker.js", target_url, "commands.json", "runs") for _ in range(2)]
+
+    def handle(job):
+        in_python.append(job.id)
+        time.sleep(0.01)  # or its batches would empty the queue between two of Node's polls
+
     python = threading.Thread(
         target=runs.work,
-        args=[lambda job: in_python.append(job.id)],
+        args=[handle],
         kwargs={"concurrency": 2, "stop": stop, "worker": "python"},
     )
 
     def drained():
+        for worker in workers:
+            assert worker.poll() is None, worker.stderr.read()
         return not target.runs.find_one({"status": {"$in": ["queued", "running"]}})
 
     def raced():
