@@ -21,7 +21,9 @@ from qmigrate.transfer.target import Target
 _BATCH_ROWS = 10_000
 _NAME_BYTES = 4 * 1024 * 1024  # of field names in a batch: NULLs are small in SQL but not in BSON
 # While MongoDB takes these, the next batch is read and encoded.
-_BATCHES_IN_FLIGHT, _BYTES_IN_FLIGHT = 8, 3 * 1024 * 1024
+_BATCHES_IN_FLIGHT, _BYTES_IN_FLIGHT = 8, 6 * 1024 * 1024
+# What a document costs the server beyond its bytes. More large inserts at once only contend.
+_DOCUMENT_WEIGHT = 300
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def run_task(task: Task, db: Database | None) -> list[Outcome]:
                     or sum(size for _, size, _ in in_flight) > _BYTES_IN_FLIGHT
                 ):
                     collect()
-                size = sum(map(len, batch.documents))
+                size = sum(map(len, batch.documents), _DOCUMENT_WEIGHT * len(batch.documents))
                 in_flight.append((outcome, size, senders.submit(_settle, task, db, piece, batch)))
                 read += len(rows.starts)
                 if rate:
