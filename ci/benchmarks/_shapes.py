@@ -34,17 +34,17 @@ SHAPES = {
         """,
     ),
     "narrow": (
-        1_000_000,
+        3_000_000,
         f"CREATE TABLE t (id bigint PRIMARY KEY, n int); INSERT INTO t SELECT n, n % 77 {_SERIES}",
     ),
     "100 columns": (
-        100_000,
+        300_000,
         "CREATE TABLE t AS SELECT n AS id, "
         + ", ".join(f"{_WIDE_CELLS[k % 5].format(k)} AS c{k}" for k in range(1, 100))
         + f" {_SERIES}; ALTER TABLE t ADD PRIMARY KEY (id)",
     ),
     "50 KB JSON": (
-        4_000,
+        8_000,
         f"""
         CREATE TABLE t (id int PRIMARY KEY, payload jsonb);
         INSERT INTO t SELECT n, (
@@ -55,7 +55,7 @@ SHAPES = {
         """,
     ),
     "UUID keys": (
-        500_000,
+        1_500_000,
         f"""
         CREATE TABLE t (id uuid PRIMARY KEY, account uuid, name text, made timestamptz);
         INSERT INTO t SELECT md5(n::text)::uuid, md5((n % 5000)::text)::uuid, 'item ' || n,
@@ -63,7 +63,7 @@ SHAPES = {
         """,
     ),
     "composite keys": (
-        500_000,
+        1_500_000,
         f"""
         CREATE TABLE t (queue text, id bigint, state text, made timestamptz, PRIMARY KEY (queue,
             id));
@@ -71,7 +71,7 @@ SHAPES = {
         """,
     ),
     "arrays, decimals": (
-        300_000,
+        1_000_000,
         f"""
         CREATE TABLE t (id int PRIMARY KEY, tags text[], counts int[], total numeric,
             parts numeric(9, 2)[]);

@@ -8,6 +8,7 @@ import time
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
+import psutil
 import pytest
 
 from qmigrate.cli.app import main
@@ -63,3 +64,9 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def workers_of(process):
+    """The worker processes of a running copy or compare."""
+    family = psutil.Process(process.pid).children(recursive=True)
+    return [each for each in family if "spawn_main" in " ".join(each.cmdline())]

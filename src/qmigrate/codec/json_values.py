@@ -21,6 +21,7 @@ MAX_DEPTH = 170  # MongoDB stops at 180, and commands and change events add a fe
 
 # Enough to spread the cost of a call, and little enough to stay in the processor's cache.
 _VALUES_AT_ONCE, _BYTES_AT_ONCE = 500, 64 * 1024
+_ARRAY_START = 10  # after the document's length, the array's type, name and length
 _KEY_SIZES = [len(f"\x03{position}\0") for position in range(_VALUES_AT_ONCE)]
 # A quote becomes 0, an opening bracket 1 and a closing one -1; all else is dropped.
 _STEPS = bytes.maketrans(b'"[{]}', b"\0\1\1\xff\xff")
@@ -62,33 +63,27 @@ def json_values(cells: Cells, name: bytes) -> Encoded:
 
 
 def _encode(cells: Cells, name: bytes, parse: Callable[[bytes], Any]) -> Encoded:
-    texts, chunks, problems = cells.values(), [], {}
-    starts: list[int] = []
-    size = 0
-
-    def add(first: int, end: int) -> None:
-        nonlocal size
-        try:
-            chunk = _array_of_wrappers(texts[first:end], parse)
-        except (Inexact, InvalidDocument, ValueError, ArithmeticError) as error:
-            if end - first > 1:
-                add(first, (first + end) // 2)
-                add((first + end) // 2, end)
-                return
-            problems[first], chunk = _problem(error), _array_of_wrappers([b"0"], parse)
-        position = 10
-        for key_size in _KEY_SIZES[: end - first]:
-            position += key_size
-            starts.append(size + position)
-            position += _length_at(chunk, position)[0]
-        chunks.append(chunk)
-        size += len(chunk)
-
+    texts, problems = cells.values(), {}
     step = min(_VALUES_AT_ONCE, 1 + _BYTES_AT_ONCE // int(cells.lengths.mean()))
-    for first in range(0, len(texts), step):
-        add(first, min(first + step, len(texts)))
+    parts = [range(len(texts))[first : first + step] for first in range(0, len(texts), step)][::-1]
+    buffer, starts = bytearray(), []
+    while parts:
+        part = parts.pop()
+        try:
+            chunk = _array_of_wrappers(texts[part.start : part.stop], parse)
+        except (Inexact, InvalidDocument, ValueError, ArithmeticError) as error:
+            if half := len(part) // 2:
+                parts += [part[half:], part[:half]]
+                continue
+            problems[part.start], chunk = _problem(error), _array_of_wrappers([b"0"], parse)
+        position = len(buffer) + _ARRAY_START
+        buffer += chunk
+        for key_size in _KEY_SIZES[: len(part)]:
+            position += key_size
+            starts.append(position)
+            position += _length_at(buffer, position)[0]
     # A wrapper is its length, the value's type, an empty name, the value and NUL.
-    wrappers = Cells(b"".join(chunks), np.array(starts), cells.lengths)
+    wrappers = Cells(buffer, np.array(starts), cells.lengths)
     values = wrappers.at(wrappers.starts + 6, wrappers.numbers("<i4").astype(np.int64) - 7)
     return Encoded(Strips.of(len(texts), wrappers.numbers("u1", 4), name, values), None, problems)
 
