@@ -316,7 +316,8 @@ def test_the_order_of_foreign_keys_decides_as_in_postgresql(source, target, step
         CREATE TABLE children ({", ".join(keys[::step])});
         INSERT INTO parents VALUES (1); INSERT INTO children VALUES (1, 1);
     """
-    store = open_store(target, plan_of(source, schema))
+    _, plan = plan_of(source, schema)
+    store = open_store(target, plan)
     store.insert("parents", {"id": 1})
     store.insert("children", {"a": 1, "b": 1})
     with suppress(psycopg.IntegrityError):
