@@ -78,7 +78,8 @@ def mysql_claim(where, order):
     return Case(
         MYSQL_JOBS,
         f"SELECT id FROM `jobs` WHERE {where} ORDER BY {order} LIMIT 1 FOR UPDATE SKIP LOCKED;"
-        "UPDATE jobs SET status = 'running', attempts = attempts + 1, locked_by = ? WHERE id IN (?)",
+        "UPDATE jobs SET status = 'running', attempts = attempts + 1, locked_by = ?"
+        " WHERE id IN (?)",
         statements=range(2),
         engine="mysql",
     )
@@ -140,7 +141,8 @@ CASES = {
     ),
     "mysql update": Case(
         MYSQL_JOBS,
-        f"UPDATE jobs SET status = 'running', locked_by = ? WHERE {PENDING} ORDER BY run_at, id LIMIT 1",
+        f"UPDATE jobs SET status = 'running', locked_by = ?"
+        f" WHERE {PENDING} ORDER BY run_at, id LIMIT 1",
         engine="mysql",
     ),
 }
