@@ -11,12 +11,14 @@ from rich.tree import Tree
 from qmigrate.cli.output import out, plain, print_json, say
 from qmigrate.cli.row_reports import show_tables, tables_json
 from qmigrate.errors import CheckFailed
+from qmigrate.plan.sharding import HASHED_ID
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.plan.writer import toml_line
 from qmigrate.transfer.planning import Survey
 from qmigrate.translate.cascades import Branch, cascade_trees
 from qmigrate.translate.expiry import ttl_name
 from qmigrate.translate.finding import Finding, Verdict
+from qmigrate.translate.sharding import SHARD_KEY_LINE, suggest_shard_keys
 
 _COUNTS = ("read", "refused")
 _LISTED = 12  # of each kind of thing, without --all
@@ -42,6 +44,7 @@ def show_survey(found: Survey, show_all: bool) -> None:
     _findings("Queues", [f for f in queues if f.verdict is not Verdict.NEEDS_YOU], most)
     _cascades(cascade_trees(found.plan), None if show_all else _BRANCHES)
     _section("Expiry", list(expiry_lines(found)), most)
+    _section("Sharding", list(_shard_lines(found, most)), most)
     names = [finding.name for finding in found.open_findings]
     stale = [f'"{name}".{did_you_mean(name, names)}' for name in found.stale_accepts]
     _section("Under `accept`, but no finding has the name", stale, most)
@@ -117,6 +120,13 @@ def expiry_lines(found: Survey) -> Iterator[str]:
             yield f"Suggested: {finding.detail}"
 
 
+def _shard_lines(found: Survey, most: int | None) -> Iterator[str]:
+    rows = {table.collection: table.read for table in found.tables or ()}
+    if names := sorted(suggest_shard_keys(found.plan), key=lambda name: -rows.get(name, 0)):
+        listed = ", ".join(names[:most] + ["..."] * (len(names[:most]) < len(names)))
+        yield f"Suggested for what outgrows one server: {SHARD_KEY_LINE}, which fits {listed}."
+
+
 def rows_line(found: Survey) -> str:
     read = _counted(sum(table.read for table in found.tables or ()), "row")
     return f"Read {read}: `copy` would refuse {f'{found.refused:,}' if found.refused else 'none'}."
@@ -137,6 +147,7 @@ def _as_json(found: Survey) -> dict[str, object]:
         "drift": found.drift,
         "expiring": [asdict(each) for each in found.expiring],
         "suggestions": [asdict(each) for each in found.suggestions],
+        "suggested_shard_keys": dict.fromkeys(suggest_shard_keys(found.plan), HASHED_ID),
         "rows_read": found.tables is not None,
     } | tables_json(found.tables or [], _COUNTS)
 

@@ -65,6 +65,7 @@ class Collection(Model, frozen=True, kw_only=True):
     key: tuple[str, ...] = ()  # column names; empty for ObjectIds
     key_per_partition: bool = False
     rows: str | None = None  # a SQL condition: only these rows move
+    shard_key: dict[str, int | str] = {}  # as MongoDB writes it; plan.sharding says which are safe
     columns: dict[str, Column] = {}
     owners: dict[str, Owner] = {}  # by the field that holds the copy
     indexes: dict[str, Index] = {}

@@ -140,6 +140,7 @@ class _Resolver:
         own, fields, place = self._plan.collections[name], self._fields[name], ("collections", name)
         return replace(
             own,
+            shard_key=fields.names(own.shard_key, (*place, "shard_key")),
             columns={
                 column: self._column(name, options, (*place, "columns", column))
                 for column, options in own.columns.items()

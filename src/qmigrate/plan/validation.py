@@ -16,6 +16,7 @@ from qmigrate.plan.queue import tested_fields
 from qmigrate.plan.queue_check import queue_problems
 from qmigrate.plan.retention import NOTHING_FINISHED, finished_filter
 from qmigrate.plan.rules import Default, Index, Owner, Reference
+from qmigrate.plan.sharding import shard_key_problem
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.plan.values import Bson
 
@@ -109,6 +110,8 @@ def _collection_problems(plan: Plan, name: str, collection: Collection) -> Probl
     for rule, index in collection.indexes.items():
         yield from ((("indexes", rule), text) for text in _index_problems(rule, index))
     yield from _stale_rules(collection)
+    if problem := shard_key_problem(collection):
+        yield ("shard_key",), problem
     for rule, reference in collection.references.items():
         for text in _reference_problems(collection, reference, plan.collections[reference.to]):
             yield ("references", rule), text

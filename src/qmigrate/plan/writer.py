@@ -25,6 +25,7 @@ _HEADER = """\
 #   zone = "Europe/Paris"  the zone of a timestamp that has none; otherwise UTC
 #   exact = false          drop the microseconds that a BSON date cannot hold
 # A collection takes  rows = "SQL condition"  to move only some of its rows.
+# Uncomment its shard_key to spread it over a sharded cluster; one is offered only where it is safe.
 # Filters are MongoDB's, as Extended JSON in quotes.
 """
 _SECTIONS = ("columns", "owners", "references", "indexes", "checks", "ttl")
@@ -62,6 +63,8 @@ def _lines(plan: Plan, comments: Comments) -> Iterator[str]:
         sections = {section: members.pop(section, {}) for section in _SECTIONS}
         yield ""
         yield from table(("collections", name), members)
+        if "shard_key" not in members:
+            yield from above("collections", name, "shard_key")
         for section, rules in sections.items():
             if rules:
                 yield from table(("collections", name, section), rules)

@@ -30,6 +30,7 @@ from qmigrate.runtime.schema import (
     record_failure,
     refuse_new_duplicates,
 )
+from qmigrate.runtime.sharding import apply_shard_changes, shard_changes, shard_collections
 from qmigrate.runtime.validators import validator_of
 
 log = logging.getLogger("qmigrate")
@@ -54,7 +55,7 @@ class Duplicates(msgspec.Struct, frozen=True):
 
 
 def bootstrap(db: str | database.Database[Any], plan: PlanArgument = None) -> Report:
-    """Create the collections, validators, indexes, TTL and counters that the target lacks.
+    """Create the collections, validators, indexes, TTL, shards and counters that are missing.
 
     Safe on every boot, from many processes at once. It never drops an index or shortens a TTL,
     and during a move it holds back whatever would disturb that.
@@ -73,9 +74,9 @@ def converge(db: Database, plan: Plan, *, shorten: bool = False, dry_run: bool =
     phase = read_phase(db)
     owned = phase.mongodb_owns_jobs
     goal = Goal(unique=True if owned or phase is Phase.COPIED else None, ttl=owned, shorten=shorten)
-    changes = _differences(db, plan, goal)
+    changes, sharding = _differences(db, plan, goal), shard_changes(db, plan)
     if not owned:
-        for change in changes:
+        for change in changes + sharding:
             if change.state == "pending" and _disturbs(change, phase):
                 change.state, change.note = "held", f"is left to the move, in phase {phase}."
     if shorten:
@@ -84,9 +85,10 @@ def converge(db: Database, plan: Plan, *, shorten: bool = False, dry_run: bool =
     missing = [name for name in plan.counters if name not in placed]
     if not dry_run:
         apply_changes(db, changes, shorten=shorten)
+        apply_shard_changes(db, sharding)
         if missing:
             start_counters(db, plan, missing)
-    changes += [
+    changes += sharding + [
         Change("", "counter", name, "create", "pending" if dry_run else "done") for name in missing
     ]
     return Report(changes)
@@ -104,6 +106,7 @@ def prepare_collections(db: Database, plan: Plan) -> None:
             ),
             missing,
         )
+    shard_collections(db, plan)
     declare_counters(db, plan)
 
 

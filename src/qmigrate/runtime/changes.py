@@ -20,7 +20,7 @@ from qmigrate.runtime.indexes import (
 )
 from qmigrate.runtime.validators import is_ours, validator_of
 
-Kind = Literal["collection", "validator", "index", "ttl", "counter"]
+Kind = Literal["collection", "validator", "index", "ttl", "counter", "shard key"]
 Action = Literal["create", "update", "make unique", "make plain", "lengthen", "shorten", "retire"]
 # "waiting" is as it should be until cutover; "held" is a difference that this run may not mend.
 State = Literal["pending", "done", "waiting", "held", "conflict", "denied"]

@@ -30,5 +30,6 @@ def _values(tree: Any, key: str) -> Iterator[Any]:
         for name, value in tree.items():
             if name == key:
                 yield value
-            elif name not in ("filter", "parsedQuery", "command"):  # these hold the user's fields
+            # The first three hold the user's fields. mongos nests each shard's rejected plans.
+            elif name not in ("filter", "parsedQuery", "command", "rejectedPlans"):
                 yield from _values(value, key)

@@ -10,6 +10,7 @@ from qmigrate.plan.writer import Comments, toml_line
 from qmigrate.translate.expiry import suggest_ttl, ttl_name
 from qmigrate.translate.finding import Finding, Verdict
 from qmigrate.translate.findings import still_open
+from qmigrate.translate.sharding import SHARD_KEY_LINE, suggest_shard_keys
 
 _WIDTH = 96
 _SECTIONS = {"index": "indexes", "unique": "indexes", "check": "checks", "reference": "references"}
@@ -52,6 +53,8 @@ def comments_for(catalog: Catalog, plan: Plan, findings: list[Finding]) -> Comme
             *heading,
             line,
         ]
+    for name in suggest_shard_keys(plan):
+        comments["collections", name, "shard_key"].append(SHARD_KEY_LINE)
     return comments
 
 

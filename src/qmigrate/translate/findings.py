@@ -17,6 +17,7 @@ from qmigrate.translate.names import usual_collection_name
 from qmigrate.translate.object_findings import object_findings
 from qmigrate.translate.queues import queue_findings
 from qmigrate.translate.references import lookup_index
+from qmigrate.translate.sharding import shard_findings
 from qmigrate.translate.table_rules import translate_rules
 
 
@@ -32,6 +33,7 @@ def find_all(catalog: Catalog, plan: Plan) -> list[Finding]:
             found += _of_additions(label, collection, has_dependants=name in parents)
             found += _only_in_plan(label, collection, rules)
     found += [
+        *shard_findings(plan),
         *_of_sequences(catalog, plan),
         *object_findings(catalog, plan),
         *_of_database(catalog),
