@@ -1,5 +1,6 @@
 """What MySQL did silently, after the move."""
 
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -25,8 +26,9 @@ def test_defaults_give_what_sql_gave(mysql, target, target_url):
             id int AUTO_INCREMENT PRIMARY KEY, word varchar(9) DEFAULT 'it''s\\',
             face varchar(9) NOT NULL DEFAULT 'é😀', bytes binary(3) DEFAULT 0x00FF,
             none varbinary(3) DEFAULT '', flag boolean NOT NULL DEFAULT true,
-            tries tinyint(1) DEFAULT 3, bits bit(5) DEFAULT b'101', tags set('a', 'b') DEFAULT 'a,b',
-            f float DEFAULT 0.12345678, cost decimal(6, 2) DEFAULT 1.5, span time DEFAULT '-30:00:00',
+            tries tinyint(1) DEFAULT 3, bits bit(5) DEFAULT b'101',
+            tags set('a', 'b') DEFAULT 'a,b', f float DEFAULT 0.12345678,
+            cost decimal(6, 2) DEFAULT 1.5, span time DEFAULT '-30:00:00',
             day date DEFAULT '2020-02-29', stamp timestamp DEFAULT '2020-01-01 09:00:00+09:00',
             o json DEFAULT (json_object()), a json DEFAULT (json_array()),
             j json DEFAULT ('{"é": "''"}'), note text DEFAULT ('é😀'));
@@ -40,8 +42,8 @@ def test_defaults_give_what_sql_gave(mysql, target, target_url):
 def test_times_are_stamped_on_insert_and_on_update(mysql, target, target_url):
     store = moved(mysql, target, target_url, """
         CREATE TABLE t (
-            id int PRIMARY KEY, n int, token char(36) DEFAULT (uuid()), day date DEFAULT (curdate()),
-            due datetime DEFAULT (now() + INTERVAL 1 DAY),
+            id int PRIMARY KEY, n int, token char(36) DEFAULT (uuid()),
+            day date DEFAULT (curdate()), due datetime DEFAULT (now() + INTERVAL 1 DAY),
             changed timestamp(3) DEFAULT CURRENT_TIMESTAMP(3) ON UPDATE CURRENT_TIMESTAMP(3));
         INSERT INTO t (id, changed) VALUES (1, '2001-01-01')
     """)  # fmt: skip
@@ -113,3 +115,24 @@ def test_a_status_in_another_case_is_not_left_unclaimed_silently(mysql):
     assert not run("plan", mysql.url, "--claim-sql", "claim.sql", "--json").json["open_findings"]
     mysql.execute("INSERT INTO jobs (status) VALUES ('PENDING')")
     assert run("plan", mysql.url, "--json").json["open_findings"] == ["queue-spelling:jobs.status"]
+
+
+@pytest.mark.parametrize(("bots_key", "runs_key"), ["ab", "ba"])
+def test_innodbs_order_decides_whether_a_doomed_child_blocks(
+    mysql, target, target_url, bots_key, runs_key
+):
+    cascade = "FOREIGN KEY (user) REFERENCES users (id) ON DELETE CASCADE"
+    store = moved(mysql, target, target_url, f"""
+        CREATE TABLE users (id int PRIMARY KEY);
+        CREATE TABLE bots (id int PRIMARY KEY, user int, CONSTRAINT {bots_key} {cascade});
+        CREATE TABLE runs (id int PRIMARY KEY, user int, bot int, CONSTRAINT {runs_key} {cascade},
+                           FOREIGN KEY (bot) REFERENCES bots (id));
+        INSERT INTO users VALUES (1); INSERT INTO bots VALUES (1, 1);
+        INSERT INTO runs VALUES (1, 1, 1)
+    """)  # fmt: skip
+    with suppress(pymysql.IntegrityError):
+        mysql.execute("DELETE FROM users")
+    with suppress(qmigrate.Refused):
+        store.delete("users", 1)
+    left = mysql.value("SELECT count(*) FROM users")
+    assert target.users.count_documents({}) == left == (bots_key < runs_key)

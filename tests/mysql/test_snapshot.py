@@ -105,7 +105,8 @@ def test_spans_hold_each_row_once_whatever_the_key(mysql):
             INSERT INTO {name} SELECT {value} FROM {numbers(600)}
         """)
     mysql.execute(f"""
-        CREATE TABLE pair (a int, b int, PRIMARY KEY (a, b DESC)) PARTITION BY HASH (b) PARTITIONS 3;
+        CREATE TABLE pair (a int, b int, PRIMARY KEY (a, b DESC))
+            PARTITION BY HASH (b) PARTITIONS 3;
         INSERT INTO pair SELECT n > 590, n FROM {numbers(600)};
         CREATE TABLE labelled (a int, b enum('z', 'a'), c int, PRIMARY KEY (a, b, c));
         INSERT INTO labelled SELECT n % 6, n % 2 + 1, n FROM {numbers(600)};

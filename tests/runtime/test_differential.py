@@ -61,6 +61,26 @@ def documents(db, table):
     return rows
 
 
+def mysql_may_accept(store, write, rows):
+    """A delete whose fate may depend on InnoDB's row order, or a bad value for no row."""
+    kind, table, key, _ = write
+    if kind == "delete":
+        collections = store.plan.collections.values()
+        return any(rule.depth_first for each in collections for rule in each.references.values())
+    return kind == "update" and not any(key.items() <= row.items() for row in rows[table.name])
+
+
+def with_stored_id(write, rows, db):
+    """Which refusals use up an AUTO_INCREMENT value is no promise. That the next is new is."""
+    kind, table, key, values = write
+    if kind != "insert" or table.kind != "serial" or "id" in values:
+        return write
+    before = {row["id"] for row in rows[table.name]}
+    (new,) = set(db[table.name].distinct("_id")) - before
+    assert new > max(before, default=0)
+    return kind, table, key, values | {"id": new}
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_sql_and_the_store_agree(seed, dialect, source, target, target_url):
     random = Random(seed)
@@ -82,6 +102,10 @@ def test_sql_and_the_store_agree(seed, dialect, source, target, target_url):
         write = random_write(random, tables, rows, ["insert"] * 3 + ["update"] * 2 + ["delete"])
         story = "\n".join([*statements, *map(str, rows.items()), str(as_sql(*write))])
         outcome, deleted = in_store(store, *write)
+        if dialect is MYSQL and outcome == "accepted":
+            write = with_stored_id(write, rows, target)
+        if dialect is MYSQL and outcome == "refused" and mysql_may_accept(store, write, rows):
+            continue
         assert outcome == in_sql(source, write), story
         before, rows = rows, sql_rows()
         assert {table.name: documents(target, table) for table in tables} == rows, story

@@ -110,7 +110,7 @@ def test_compare_names_each_kind_of_difference(items, target, target_url):
     stored.delete_one({"_id": 3})
     stored.insert_one({"_id": 30000, "code": "stray", "price": None})
     stored.replace_one({"_id": 4}, {"price": Decimal128("1.00"), "code": "code 4"})  # order alone
-    target.notes.update_one({}, {"$set": {"line": "edited"}})
+    target.notes.update_one({}, {"$set": {"line": "edit"}})
 
     result = run("compare", items.url, target_url, "--json", code=1)
 

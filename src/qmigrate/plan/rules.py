@@ -29,6 +29,7 @@ class Counter(Model, frozen=True, kw_only=True):
 
     start: int = 1
     step: int = 1
+    overtakes: bool = False  # an insert's own value moves it past that, as with AUTO_INCREMENT
 
 
 class Index(Model, frozen=True, kw_only=True):
@@ -52,6 +53,7 @@ class Reference(Model, frozen=True, kw_only=True):
     clears: tuple[str, ...] = ()  # the fields that SET NULL or SET DEFAULT touch; empty for all
     match_full: bool = False
     deferred: bool = False  # a NO ACTION that is checked after every cascade has run
+    depth_first: bool = False  # as in InnoDB, each cascade runs to its end before the next rank
     rank: int = 0  # SQL acts on a row's references in this order, which can decide a refusal
     ignore_case: bool = False
 

@@ -1,6 +1,6 @@
 """Sequences. As in SQL they stand outside transactions, may leave gaps and never go back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from bson import Int64
 from pymongo import ReturnDocument, UpdateOne
@@ -54,6 +54,26 @@ def reserve(db: Database, plan: Plan, name: str, count: int) -> range:
         if before:
             return range(before["next"], before["next"] + count * step, step)
         start_counters(db, plan, [name])
+
+
+def overtake(
+    db: Database,
+    plan: Plan,
+    name: str,
+    rows: Sequence[Mapping[str, object]],
+    documents: Sequence[Document],
+) -> None:
+    """Move the counters that overtake past the values that these rows bring themselves."""
+    collection = plan.collections[name]
+    for column_name, column in collection.columns.items():
+        counter = column.default and column.default.counter
+        if not counter or not plan.counters[counter].overtakes or column.exclude:
+            continue
+        field = collection.field_of(column_name)
+        if any(field in row or column_name in row or column.field in row for row in rows):
+            own = max((d[field] for d in documents if isinstance(d[field], int)), default=0)
+            if reserve(db, plan, counter, 0).start <= own < 2**63 - 1:
+                advance_counters(db, {counter: own + 1})
 
 
 def _first_free(db: Database, plan: Plan, name: str) -> int:

@@ -13,7 +13,7 @@ from pymongo.errors import BulkWriteError, DocumentTooLarge
 from qmigrate.errors import QmigrateError
 from qmigrate.runtime.cascade import Cascade
 from qmigrate.runtime.client import CODEC, Document
-from qmigrate.runtime.counters import reserve
+from qmigrate.runtime.counters import overtake, reserve
 from qmigrate.runtime.intents import Underway
 from qmigrate.runtime.links import Link
 from qmigrate.runtime.owners import owners_of, set_owners, spread_owner
@@ -38,6 +38,7 @@ def insert_many(
     documents = fields.documents(rows, partial(reserve, target.db, target.plan))
     if not documents:
         return []
+    overtake(target.db, target.plan, name, rows, documents)
     links = target.links
     if links.into(name) and Underway(target, name).holding(documents, links.into(name)):
         raise key_in_use(name)

@@ -90,6 +90,8 @@ class _Survey:
             deferred = link.rule.deferred and link.rule.on_delete == "no action"
             depth, ranks, _ = _moment(route)
             standing = _left_at((math.inf, []) if deferred else (depth, ranks), batch, routes)
+            if link.rule.depth_first:
+                standing = _left_depth_first(route, batch, routes)
             if standing and link.rule.on_delete in BLOCKING:
                 raise still_referenced(link, link.rule.on_delete)
             if standing and may_refuse:
@@ -143,6 +145,14 @@ def _left_at(
 ) -> list[Document]:
     pairs = zip(rows, routes, strict=True)
     return [row for row, route in pairs if route is None or _moment(route)[:2] > moment]
+
+
+def _left_depth_first(
+    blocking: Route, rows: Sequence[Document], routes: Sequence[Route | None]
+) -> list[Document]:
+    """Below the first level, what InnoDB has removed depends on row order, so none counts."""
+    pairs = zip(rows, routes, strict=True)
+    return [row for row, way in pairs if not way or way[0].rule.rank >= blocking[0].rule.rank]
 
 
 def _moment(route: Route) -> tuple[int, list[int], list[int]]:

@@ -43,7 +43,10 @@ def infer_plan(catalog: Catalog, options: PlanOptions = NO_OPTIONS) -> Plan:
         naming=options.naming,
         source=options.selection,
         counters={
-            each.name: Counter(start=each.start, step=each.step) for each in catalog.sequences
+            each.name: Counter(
+                start=each.start, step=each.step, overtakes=catalog.dialect == "mysql"
+            )
+            for each in catalog.sequences
         },
         collections={
             name: _with_rules(bare[name], rules) for name, rules in translate_rules(catalog, bare)

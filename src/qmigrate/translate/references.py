@@ -74,6 +74,12 @@ def _translate(scope: Scope, key: ForeignKey, parents: Parents) -> tuple[Referen
         if len(kinds) > 1 and kinds & {"float32", "float64"} and "numeric" in kinds:
             raise Untranslatable(f"{ours.name} and {theirs.name} hold fractions differently")
     folded = any(theirs.type.ignore_case or not theirs.bytewise_equal for _, theirs in pairs)
+    # One delete can then both remove a child and be refused for it, so the order decides.
+    doomed = any(
+        each.on_delete == "cascade" or each.to_table == scope.table.name
+        for each in scope.table.foreign_keys
+    )
+    depth_first = scope.catalog.dialect == "mysql" and key.on_delete == "restrict" and doomed
     reference = Reference(
         fields=tuple(map(scope.field, key.columns)),
         to=name,
@@ -83,6 +89,7 @@ def _translate(scope: Scope, key: ForeignKey, parents: Parents) -> tuple[Referen
         clears=tuple(map(scope.field, key.clears)),
         match_full=key.match_full,
         deferred=key.deferred and key.on_delete == "no action",
+        depth_first=depth_first,
         rank=scope.catalog.reference_ranks.get(key.created, 0),
         ignore_case=folded,
     )
@@ -90,5 +97,6 @@ def _translate(scope: Scope, key: ForeignKey, parents: Parents) -> tuple[Referen
         "It was deferrable, and is now checked at once: insert parents first.": key.deferrable,
         "It is NOT VALID, so orphans may exist: `verify --data` finds them.": not key.valid,
         "Text is matched by MongoDB's case-insensitive collation.": folded,
+        "If a delete also cascades to the child, it may refuse where InnoDB did not.": depth_first,
     }
     return reference, [text for text, applies in caveats.items() if applies]

@@ -161,13 +161,14 @@ def _default(connection: Connection, row: _Row) -> str | None:
         return str(int(row.default[2:-1] or "0", 2))
     if sql_type.kind == "array":
         return f"ARRAY({', '.join(map(literal, filter(None, row.default.split(','))))})"
-    if row.default and (sql_type.kind in ("bytes", "float32") or "?" in row.default):
+    doubtful = sql_type.kind in ("bytes", "float32", "timestamptz") or "?" in row.default
+    if doubtful and row.default and not row.default.startswith("0000-00-00"):
         return _true_default(connection, row)
     return literal("\\x" if sql_type.kind == "bytes" else row.default)
 
 
 def _true_default(connection: Connection, row: _Row) -> str:
-    """The catalog cuts bytes short, rounds a FLOAT and drops an emoji. DEFAULT() does not."""
+    """The catalog cuts bytes, rounds a FLOAT, drops an emoji, and shows its creator's zone."""
     wanted, table = (
         f"DEFAULT({quote(row.name)}){' * 1e0' * (row.base == 'float')}",
         quote(row.table),

@@ -23,8 +23,8 @@ _KEY_COLUMNS = """
 """
 _FOREIGN_KEYS = """
     SELECT TABLE_NAME, CONSTRAINT_NAME, UNIQUE_CONSTRAINT_SCHEMA, REFERENCED_TABLE_NAME,
-           DELETE_RULE, UPDATE_RULE
-    FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE CONSTRAINT_SCHEMA = DATABASE() ORDER BY 2
+           DELETE_RULE, UPDATE_RULE, UNIQUE_CONSTRAINT_NAME <=> 'PRIMARY'
+    FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE CONSTRAINT_SCHEMA = DATABASE()
 """
 _ENFORCED = """
     SELECT TABLE_NAME, CONSTRAINT_NAME FROM information_schema.TABLE_CONSTRAINTS
@@ -48,6 +48,14 @@ class Rules:
             for query in (_INDEXES, _KEY_COLUMNS, _FOREIGN_KEYS, _ENFORCED)
         )
         self._clauses = dict(connection.rows(_CLAUSES))
+        # InnoDB acts first on the references to a primary key, by name. The rest tie.
+        first = sorted(
+            self._former_name(table, name)
+            for table, keys in self._foreign_keys.items()
+            for name, ((*_, to_primary),) in keys.items()
+            if to_primary
+        )
+        self._turns = {name: turn for turn, name in enumerate(first)}
 
     def key(self, table: str) -> tuple[str, ...]:
         return tuple(part[2] for part in self._indexes[table].get("PRIMARY", ()))
@@ -72,16 +80,21 @@ class Rules:
                 yield SqlIndex(name, keys, bool(unique), method=method.lower(), own_equality=own)
 
     def foreign_keys(self, table: str) -> Iterator[ForeignKey]:
-        for name, ((schema, parent, on_delete, on_update),) in self._foreign_keys[table].items():
-            columns, to_columns = zip(*self._key_columns[table][name], strict=True)
+        for present, (details,) in sorted(self._foreign_keys[table].items()):
+            name, (schema, parent, on_delete, on_update, _) = (
+                self._former_name(table, present),
+                details,
+            )
+            columns, to_columns = zip(*self._key_columns[table][present], strict=True)
             yield ForeignKey(
-                self._former_name(table, name),
+                name,
                 columns,
                 schema,
                 self._former.get(parent, parent) if schema == self._database else parent,
                 to_columns,
                 on_delete=_ACTIONS.get(on_delete, "restrict"),
                 on_update=_ACTIONS.get(on_update, "restrict"),
+                created=self._turns.get(name, len(self._turns)),
             )
 
     def checks(self, table: str) -> Iterator[Check]:

@@ -62,10 +62,10 @@ def parts_of(slot: Slot, value: str, *, loose: bool) -> list[Part]:
 
     def integer(number: str, size: int, padding: int = 0) -> list[Part]:
         digits = f"UNHEX(LPAD(HEX({number}), 16, '0'))"
-        pieces = [constant(_length(size + padding)), f"RIGHT({digits}, {size})"]
-        if size == 8:
-            pieces[1] = digits
-        return [Part(cell(*pieces, *[constant(bytes(padding))] * bool(padding)))]
+        if size < 8:  # CHAR is quicker, but gives at most four bytes and no leading zeros
+            digits = f"LPAD(CHAR(({number}) & {256**size - 1}), {size}, {constant(bytes(1))})"
+        ending = [constant(bytes(padding))] if padding else []
+        return [Part(cell(constant(_length(size + padding)), digits, *ending))]
 
     def finished(sql: str, finish: Callable[[Any], bytes]) -> list[Part]:
         shown = " OR ".join(test for test, _ in instead)
@@ -146,7 +146,7 @@ def _odd_dates(value: str, kind: str) -> list[tuple[str, bytes]]:
         return [(f"UNIX_TIMESTAMP({value}) = 0", _length(Unfit.ZERO_DATE))]
     real = f"(YEAR({value}) > 0 AND DAY({value}) BETWEEN 1 AND DAY(LAST_DAY({value})))"
     return [
-        (f"{real} IS NOT TRUE AND {value} = 0", _length(Unfit.ZERO_DATE)),
+        (f"DAY({value}) = 0 AND {value} = 0", _length(Unfit.ZERO_DATE)),
         (f"{real} IS NOT TRUE", _length(Unfit.NO_SUCH_DAY)),
     ]
 

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import pymysql
 from pymysql.constants import ER
@@ -53,7 +53,7 @@ class Connection:
 
     def __init__(self, address: Address) -> None:
         self.database = address.database
-        self._driver: Any = pymysql.Connection(
+        driver = pymysql.Connection(
             host=address.host,
             port=address.port,
             unix_socket=address.socket,
@@ -68,6 +68,7 @@ class Connection:
             program_name="qmigrate",
             defer_connect=True,
         )
+        self._driver = cast(Any, driver)  # two of its private parts are needed
         try:
             self._driver.connect()
         except (pymysql.MySQLError, OSError, ValueError, IndexError, struct.error) as error:

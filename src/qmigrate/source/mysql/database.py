@@ -24,6 +24,7 @@ _INSTEAD = {
         "writers, and first make the changes that `qmigrate compare` lists in the fenced tables, "
         "whose names begin with _qmigrate_."
     ),
+    "--scheduler": "Its workers must begin their snapshots together, so use --workers.",
     "--deep": "`qmigrate compare` without it checks every row and field.",
 }
 

@@ -1,6 +1,7 @@
 """Streaming slices, and getting several connections to see the same instant."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -111,7 +112,7 @@ class MySqlReader:
         raise AssertionError("--deep is refused for MySQL")
 
     def _rows(self, layout: Layout, query: SliceQuery) -> Iterator[bytes]:
-        tagged, outgrown = layout.tagged, []
+        tagged, outgrown = layout.tagged, deque[int]()
         for number, row in enumerate(self._assembled(*query.packed()), 1):
             if row is None:
                 outgrown.append(number)
@@ -121,7 +122,7 @@ class MySqlReader:
             for row in self._assembled(*query.outgrown()):
                 if row is None or not outgrown:
                     break
-                yield row + _tag(outgrown.pop(0)) * tagged
+                yield row + _tag(outgrown.popleft()) * tagged
             else:
                 if not outgrown:
                     return

@@ -86,7 +86,8 @@ def beyond(key: Sequence[str], cut: Sequence[str], way: str) -> str:
 def _joined(parts: list[Part]) -> list[Part]:
     joined = []
     for ready, run in groupby(parts, lambda each: each.finish is None):
-        joined += [Part(f"CONCAT({', '.join(each.sql for each in run)})")] if ready else run
+        alike = list(run)
+        joined += [Part(f"CONCAT({', '.join(each.sql for each in alike)})")] if ready else alike
     return joined
 
 
