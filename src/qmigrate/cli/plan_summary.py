@@ -44,7 +44,7 @@ def show_survey(found: Survey, show_all: bool) -> None:
     _findings("Queues", [f for f in queues if f.verdict is not Verdict.NEEDS_YOU], most)
     _cascades(cascade_trees(found.plan), None if show_all else _BRANCHES)
     _section("Expiry", list(expiry_lines(found)), most)
-    _section("Sharding", list(_shard_lines(found, most)), most)
+    _section("Sharding", list(_shard_lines(found)), most)
     names = [finding.name for finding in found.open_findings]
     stale = [f'"{name}".{did_you_mean(name, names)}' for name in found.stale_accepts]
     _section("Under `accept`, but no finding has the name", stale, most)
@@ -120,11 +120,13 @@ def expiry_lines(found: Survey) -> Iterator[str]:
             yield f"Suggested: {finding.detail}"
 
 
-def _shard_lines(found: Survey, most: int | None) -> Iterator[str]:
-    rows = {table.collection: table.read for table in found.tables or ()}
-    if names := sorted(suggest_shard_keys(found.plan), key=lambda name: -rows.get(name, 0)):
-        listed = ", ".join(names[:most] + ["..."] * (len(names[:most]) < len(names)))
-        yield f"Suggested for what outgrows one server: {SHARD_KEY_LINE}, which fits {listed}."
+def _shard_lines(found: Survey) -> Iterator[str]:
+    for name in suggest_shard_keys(found.plan):
+        if name in found.large:
+            yield f"Suggested, as {name} is large: under [collections.{name}], {SHARD_KEY_LINE}"
+    for name, collection in found.plan.collections.items():
+        if collection.shard_key:
+            yield f"{name} has a shard key: a hash of _id."
 
 
 def rows_line(found: Survey) -> str:

@@ -25,6 +25,7 @@ from qmigrate.translate.finding import Finding
 from qmigrate.translate.findings import find_all, still_open
 from qmigrate.translate.infer import PlanOptions, infer_plan
 
+_LARGE_BYTES = 10 << 30
 _SPAN_BYTES, _BATCH_ROWS = 1 << 30, 10_000
 
 
@@ -49,6 +50,7 @@ class Survey:
     tables: list[TableResult] | None = None  # None where the rows were not read
     expiring: list[Expiring] = field(default_factory=list)
     denied: AccessDenied | None = None
+    large: list[str] = field(default_factory=list)  # collections that may outgrow one server
 
     @property
     def open_findings(self) -> list[Finding]:
@@ -98,6 +100,9 @@ def survey(
                 raise Unsafe(f"{path} changed while the source was read. Run this again.")
             text = plan_to_toml(plan, comments_for(catalog, plan, result.findings))
             write_stamped(path, text, typed)
+        if not result.drift:
+            layouts = layouts_of(catalog, plan)
+            result.large = [each.name for each in layouts if snapshot.size(each) > _LARGE_BYTES]
         if read_rows and not result.drift:
             try:
                 result.tables = screen_rows(snapshot, plan, progress)
