@@ -8,6 +8,7 @@ import pytest
 import qmigrate
 from qmigrate.catalog.layout import layouts_of
 from qmigrate.codec.encoder import encode_rows
+from qmigrate.errors import Unreachable
 from qmigrate.plan.model import Selection
 from qmigrate.source.engine import open_source
 from qmigrate.translate.infer import infer_plan
@@ -142,3 +143,23 @@ def test_owners_and_what_a_cascade_expired(mysql, target, target_url):
     run("cutover", mysql.url, target_url)
     qmigrate.connect(target).sweep()
     assert run("compare", mysql.url, target_url, "--json").json["expired"] == 2
+
+
+@pytest.mark.parametrize("how", ["QUERY", "CONNECTION"])
+def test_a_read_that_is_cut_short_never_passes_for_the_whole_table(items, how):
+    items.execute("ALTER TABLE items ADD wide text AS (REPEAT(filler, 50))")
+    with (
+        pytest.raises(Unreachable),
+        open_source(items.url) as source,
+        source.snapshot(Selection()) as snapshot,
+        snapshot.shared.open() as reader,
+    ):
+        (layout,) = layouts_of(snapshot.catalog, infer_plan(snapshot.catalog))
+        batches = reader.read(layout, snapshot.spans(layout, 10**12)[0], 100)
+        next(batches)
+        reading = items.value(
+            "SELECT id FROM information_schema.PROCESSLIST"
+            " WHERE db = DATABASE() AND info LIKE 'SELECT CONCAT%'"
+        )
+        items.execute(f"KILL {how} {reading}")
+        list(batches)

@@ -249,3 +249,17 @@ def test_an_unsigned_bigint_is_a_key_like_any_other(mysql, target, target_url):
     for wrong in ({"id": top - 1}, {"id": -1}, {"id": top + 1}, {"id": 2, "n": -1}):
         with pytest.raises(qmigrate.Refused):
             store.insert("parents", wrong)
+
+
+def test_rows_of_every_length_that_the_protocol_spells_otherwise(mysql, target, target_url):
+    """The last ones fill a packet exactly, or go on in the next, and are too large to store."""
+    sizes = [0, *range(234, 240), *range(65_519, 65_525), 16_000_000]
+    too_large = [2**24 - 20, 2**24 - 19, 2**24 - 14]
+    mysql.execute("CREATE TABLE t (id int PRIMARY KEY, b longblob)")
+    for size in sizes + too_large:
+        mysql.execute(f"INSERT INTO t VALUES (-{size}, REPEAT(X'FE', {size}))")
+
+    result = run("copy", mysql.url, target_url, "--json", "--workers", "1", code=1)
+
+    assert {-int(each["key"]) for each in result.json["refusals"]} == set(too_large)
+    assert [each["b"] for each in target.t.find().sort("_id", -1)] == [b"\xfe" * n for n in sizes]

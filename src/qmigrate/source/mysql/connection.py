@@ -10,6 +10,7 @@ from pymysql.constants import ER
 from pymysql.cursors import SSCursor
 
 from qmigrate.errors import AccessDenied, LockBusy, QmigrateError, Unreachable, Unsafe, UsageError
+from qmigrate.source.mysql import wire
 from qmigrate.source.mysql.url import Address
 
 OLDEST_VERSION = (8, 0, 16)  # the first that enforces CHECK
@@ -68,7 +69,7 @@ class Connection:
             program_name="qmigrate",
             defer_connect=True,
         )
-        self._driver = cast(Any, driver)  # two of its private parts are needed
+        self._driver = cast(Any, driver)  # some of its private parts are needed
         try:
             self._driver.connect()
         except (pymysql.MySQLError, OSError, ValueError, IndexError, struct.error) as error:
@@ -89,8 +90,12 @@ class Connection:
     def value(self, statement: str, *parameters: object) -> Any:
         return self.rows(statement, *parameters)[0][0]
 
-    def stream(self, statement: str) -> Iterator[tuple[Any, ...]]:
-        """Rows as they arrive, with text left as bytes."""
+    @contextmanager
+    def streaming(self, statement: str) -> Iterator[Iterator[Any]]:
+        """Rows as they arrive, with text left as bytes; of a single column, its values.
+
+        Leaving by an exception closes the connection, as the rest of the rows are on their way.
+        """
         cursor = self._driver.cursor(SSCursor)
         self._driver.use_unicode = False
         try:
@@ -98,12 +103,15 @@ class Connection:
         finally:
             self._driver.use_unicode = True
         try:
-            yield from iter(cursor._result._read_rowdata_packet_unbuffered, None)
+            if len(cursor.description) == 1:
+                yield wire.values(self._driver._rfile.read)
+            else:
+                yield iter(cursor.fetchone, None)
+        except BaseException:
+            self.close()
+            raise
         finally:
-            if cursor._result.unbuffered_active:
-                # Abandoned. PyMySQL would read the rest of the table before it let go.
-                cursor._result.unbuffered_active = False
-                self.close()
+            cursor._result.unbuffered_active = False  # or PyMySQL would wait for more rows
 
     def close(self) -> None:
         if self._driver.open:

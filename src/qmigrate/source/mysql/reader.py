@@ -1,11 +1,10 @@
 """Streaming slices, and getting several connections to see the same instant."""
 
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any
 
 import pymysql
@@ -112,42 +111,41 @@ class MySqlReader:
         raise AssertionError("--deep is refused for MySQL")
 
     def _rows(self, layout: Layout, query: SliceQuery) -> Iterator[bytes]:
-        tagged, outgrown = layout.tagged, deque[int]()
-        for number, row in enumerate(self._assembled(*query.packed()), 1):
-            if row is None:
-                outgrown.append(number)
-            else:
-                yield row + _tag(number) if tagged else row
-        if outgrown:
-            for row in self._assembled(*query.outgrown()):
-                if row is None or not outgrown:
-                    break
-                yield row + _tag(outgrown.popleft()) * tagged
-            else:
-                if not outgrown:
-                    return
-            raise Unreachable(
-                f"A row of {layout.table.label} is too large for MySQL to send. Raise the "
-                "server's max_allowed_packet."
-            )
+        tagged, outgrown = layout.tagged, []
+        statement, parts = query.packed()
+        with self._connection.streaming(statement) as rows:
+            for number, row in enumerate(_assembled(rows, parts), 1):
+                if row is None:
+                    outgrown.append(number)
+                else:
+                    yield row + _tag(number) if tagged else row
+        if not outgrown:
+            return
+        statement, parts = query.outgrown()
+        with self._connection.streaming(statement) as rows:
+            for row, place in zip_longest(_assembled(rows, parts), outgrown):
+                if row is None or place is None:
+                    raise Unreachable(
+                        f"A row of {layout.table.label} is too large for MySQL to send. Raise "
+                        "the server's max_allowed_packet."
+                    )
+                yield row + _tag(place) if tagged else row
 
-    def _assembled(self, statement: str, parts: list[Part]) -> Iterator[bytes | None]:
-        """None for a row that outgrew max_allowed_packet."""
-        rows = self._connection.stream(statement)
-        if len(parts) == 1:
-            return (row for (row,) in rows)
-        finishes = [each.finish for each in parts]
 
-        def assemble(cells: tuple[Any, ...]) -> bytes | None:
-            pieces = []
-            for finish, cell in zip(finishes, cells, strict=True):
-                if cell is not None:
-                    pieces.append(finish(cell) if finish else cell)
-                elif not finish:
-                    return None
-            return b"".join(pieces)
+def _assembled(rows: Iterator[Any], parts: list[Part]) -> Iterator[bytes | None]:
+    """None for a row that outgrew max_allowed_packet."""
+    finishes = [each.finish for each in parts]
 
-        return map(assemble, rows)
+    def assemble(cells: tuple[Any, ...]) -> bytes | None:
+        pieces = []
+        for finish, cell in zip(finishes, cells, strict=True):
+            if cell is not None:
+                pieces.append(finish(cell) if finish else cell)
+            elif not finish:
+                return None
+        return b"".join(pieces)
+
+    return rows if len(parts) == 1 else map(assemble, rows)
 
 
 def _tag(number: int) -> bytes:
