@@ -47,8 +47,11 @@ class Commands:
 
     @property
     def claims_directly(self) -> bool:
-        """Whether `claim` is enough. Otherwise it takes `candidates`, then `claim_one`."""
-        return self.order.in_turn and not self.queue.group
+        """Whether `claim` is enough. Otherwise it takes `candidates`, then `claim_one`.
+
+        mongos would make `claim` a transaction over all shards, while `claim_one` goes to one.
+        """
+        return self.order.in_turn and not (self.queue.group or self.terms.collection.shard_key)
 
     def claim(self, claimant: Claimant, token: str, claimable: Document) -> list[Document]:
         """One command for each tier: run them in turn until one returns a job."""

@@ -33,6 +33,11 @@ def _is_served(db: Database, commands: Commands, condition: Document) -> bool:
         verbosity="queryPlanner",
         codec_options=CODEC,
     )["queryPlanner"]
+    # Through mongos, each shard has plans of its own.
+    return all(map(_has_ordered_plan, explained["winningPlan"].get("shards", [explained])))
+
+
+def _has_ordered_plan(explained: Document) -> bool:
     # Which plan wins depends on today's jobs; what matters is that an ordered one exists.
     for plan in (explained["winningPlan"], *explained.get("rejectedPlans", ())):
         stages = list(_stages(plan))
