@@ -11,6 +11,7 @@ import qmigrate
 from qmigrate.runtime.query_plans import indexes_used
 from support.catalogs import findings_by_name, plan_of
 from support.commands import run
+from support.mysql import edit_plan, server_setting
 
 
 def moved(mysql, target, target_url, sql):
@@ -43,7 +44,7 @@ def test_times_are_stamped_on_insert_and_on_update(mysql, target, target_url):
     store = moved(mysql, target, target_url, """
         CREATE TABLE t (
             id int PRIMARY KEY, n int, token char(36) DEFAULT (uuid()),
-            day date DEFAULT (curdate()), due datetime DEFAULT (now() + INTERVAL 1 DAY),
+            day date DEFAULT (curdate()), due timestamp DEFAULT (now() + INTERVAL 1 DAY),
             changed timestamp(3) DEFAULT CURRENT_TIMESTAMP(3) ON UPDATE CURRENT_TIMESTAMP(3));
         INSERT INTO t (id, changed) VALUES (1, '2001-01-01')
     """)  # fmt: skip
@@ -136,3 +137,17 @@ def test_innodbs_order_decides_whether_a_doomed_child_blocks(
         store.delete("users", 1)
     left = mysql.value("SELECT count(*) FROM users")
     assert target.users.count_documents({}) == left == (bots_key < runs_key)
+
+
+def test_local_times_are_not_taken_as_utc_silently(mysql):
+    mysql.execute("CREATE TABLE t (id int PRIMARY KEY, due datetime DEFAULT CURRENT_TIMESTAMP)")
+
+    def still_open():
+        return run("plan", mysql.url, "--json").json["open_findings"]
+
+    with server_setting(mysql, time_zone="+00:00"):
+        assert still_open() == []
+    with server_setting(mysql, time_zone="+09:00"):
+        assert still_open() == ["zone:t.due"]
+        edit_plan(mysql, due='zone = "Asia/Tokyo"')
+        assert still_open() == []

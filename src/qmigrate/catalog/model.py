@@ -47,6 +47,7 @@ class Catalog:
     tables: tuple[Table, ...]
     sequences: tuple[Sequence, ...] = ()
     objects: tuple[SqlObject, ...] = ()
+    local_zone: str | None = None  # the server's, unless that is UTC
 
     def table_of(self, collection: Collection) -> Table | None:
         """With the types that the collection chooses, where a column offers two."""

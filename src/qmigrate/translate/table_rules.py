@@ -176,6 +176,14 @@ def _column_rules(scope: Scope, column: SqlColumn) -> Iterator[Carried]:
     elif column.collation and not column.bytewise_order:
         detail = f"It sorts by code point, no longer by {column.collation}."
         yield rule("collation", Verdict.APPROXIMATE, detail)
+    if sql_type.kind == "timestamp" and scope.catalog.local_zone and not planned.zone:
+        # Where the server's own clock fills it, it almost surely holds local times.
+        clocked = column.on_update or re.search(r"(?i)current_|now\(", column.default or "")
+        detail = (
+            f"Its times are taken as UTC, but the server's zone is {scope.catalog.local_zone}. "
+            'Give it the `zone` that they were written in, or zone = "UTC".'
+        )
+        yield rule("zone", Verdict.NEEDS_YOU if clocked else Verdict.APPROXIMATE, detail)
     if column.generated:
         detail = (
             "Its values are copied, but nothing computes it any more. Have the application set it, "

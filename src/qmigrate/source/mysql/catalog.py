@@ -114,7 +114,11 @@ def read_catalog(connection: Connection, relations: Relations, rules: Rules) -> 
         if column.sequence
     ]
     objects = tuple(_objects(connection, relations))
-    return Catalog("mysql", database, tuple(tables), tuple(sequences), objects)
+    zone = connection.value(
+        "SELECT IF(@@global.time_zone = 'SYSTEM', @@system_time_zone, @@global.time_zone)"
+    )
+    local_zone = None if zone in ("UTC", "Etc/UTC", "+00:00") else zone
+    return Catalog("mysql", database, tuple(tables), tuple(sequences), objects, local_zone)
 
 
 def read_positions(connection: Connection, former: dict[str, str]) -> dict[str, int]:

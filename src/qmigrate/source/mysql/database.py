@@ -60,9 +60,6 @@ class MySqlSource:
     ) -> AbstractContextManager[WriteBack]:
         raise _unsupported("--write-back")
 
-    def was_committed(self, receipt: str) -> bool:
-        raise _unsupported("--write-back")
-
 
 def _unsupported(option: str) -> UsageError:
     return UsageError(f"{option} is not supported for MySQL. {_INSTEAD[option]}")
