@@ -1,6 +1,7 @@
 """16 `qmigrate work` processes and 100,000 jobs: undisturbed, then killed and paused."""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
@@ -29,3 +30,7 @@ def main(arguments):
                 f"{ledger.stale['refused']} stale completions refused, "
                 f"{ledger.stale['accepted']} accepted"
             )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
