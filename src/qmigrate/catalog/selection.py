@@ -45,4 +45,8 @@ def select_tables(
         return found[0]
 
     chosen = set(map(find, selection.tables)) or {name for name in tables if name[0] in searched}
+    if not chosen:  # as when a URL names no database, and so leads to the user's own
+        raise UsageError(
+            "The source has no tables to move. Check the database's name in its URL, and --schema."
+        )
     return chosen - set(map(find, selection.exclude))

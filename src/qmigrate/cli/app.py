@@ -1,18 +1,17 @@
-"""The qmigrate command, and the one place where an error becomes a message and an exit code."""
+"""The qmigrate command."""
 
 import os
 import pkgutil
-import re
 import sys
+import threading
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
 
 import typer
 
 from qmigrate.cli import commands
-from qmigrate.cli.output import note, print_json
-from qmigrate.errors import QmigrateError, UsageError
+from qmigrate.cli.failures import Interrupted, report, unexpected
+from qmigrate.cli.output import note
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -32,30 +31,27 @@ for _module in pkgutil.iter_modules(commands.__path__):
 def main(arguments: list[str] | None = None) -> None:
     arguments = arguments or sys.argv[1:] or ["--help"]
     try:
-        sys.exit(app(arguments, prog_name="qmigrate", standalone_mode=False))
-    except QmigrateError as error:
-        _fail(error, arguments)
-    except typer.TyperException as error:
-        # The parser quotes stray arguments, and one may be a URL with its password.
-        message = re.sub(r"\S*://\S*|\S*password=\S*", "URL", error.format_message())
-        _fail(UsageError(f"{message} See `qmigrate --help`."), arguments)
+        code = app(arguments, prog_name="qmigrate", standalone_mode=False)
+    except Exception as error:
+        code = report(error, arguments)
+    else:
+        if code == Interrupted.exit_code:  # which is how Typer returns from Ctrl-C
+            report(Interrupted(), arguments)
+    sys.exit(code)
 
 
 def program() -> None:
     """The entry point. An orderly exit would wait half a second for PyMongo's threads."""
+    if sys.argv[1:2] == ["work"]:  # a handler's own threads and exit hooks are left as they are
+        return main()
+    threading.excepthook = lambda failed: note(unexpected(failed.exc_value), "red")
     try:
         main()
     except SystemExit as ending:
-        if sys.argv[1:2] == ["work"]:  # a handler's own exit hooks must run
-            raise
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):
-                stream.flush()
-        os._exit(int(ending.code or 0))
-
-
-def _fail(error: QmigrateError, arguments: list[str]) -> NoReturn:
-    if "--json" in arguments:
-        print_json({"ok": False, "error": str(error), "exit_code": error.exit_code} | error.details)
-    note(f"Error: {error}", "red")
-    sys.exit(error.exit_code)
+        code = int(ending.code or 0)
+    except KeyboardInterrupt:  # a second one, during the message
+        code = Interrupted.exit_code
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)

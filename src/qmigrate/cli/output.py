@@ -12,12 +12,15 @@ from rich.text import Text
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
-_CONTROLS = {code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] if code != 10}
+# Controls, and the marks that reverse the rest of a line. JSON escapes only the first 32 itself.
+_STEERING = [*range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
+_IN_JSON = {code: f"\\u{code:04x}" for code in _STEERING}
+_IN_TEXT = {code: ascii(chr(code))[1:-1] for code in [*range(32), *_STEERING] if code != 10}
 
 
 def plain(value: object, style: str = "") -> Text:
     """Text that cannot steer the terminal."""
-    return Text(str(value).translate(_CONTROLS), style=style)
+    return Text(str(value).translate(_IN_TEXT), style=style)
 
 
 def say(message: object = "", style: str = "") -> None:
@@ -28,8 +31,10 @@ def note(message: object, style: str = "") -> None:
     err.print(plain(message, style))
 
 
-def print_json(result: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(result, enc_hook=str).decode()), flush=True)
+def print_json(result: object, *, indent: int = 2) -> None:
+    """With an indent of 0, on one line."""
+    text = msgspec.json.format(msgspec.json.encode(result, enc_hook=str).decode(), indent=indent)
+    print(text.translate(_IN_JSON), flush=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

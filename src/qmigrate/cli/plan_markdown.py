@@ -104,5 +104,6 @@ def _text(text: str) -> str:
             return found[0]
         return f"&#{ord(found[0])};" if found[0].isprintable() else " "
 
-    special = r"(`[\w .=-]+`)|[`\\*\[\]<>&|~@#$\0-\x1f\x7f-\x9f]|:(?=\S)|(?<=www)\.|\b_|_\b"
+    steering = r"\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069"
+    special = rf"(`[\w .=-]+`)|[`\\*\[\]<>&|~@#${steering}]|:(?=\S)|(?<=www)\.|\b_|_\b"
     return re.sub(special, escape, text)

@@ -3,7 +3,6 @@
 import time
 
 from rich import progress
-from rich.markup import escape
 
 from qmigrate.cli.output import err, note, plain
 
@@ -14,7 +13,7 @@ _MOST_BARS = 8
 class ShownProgress:
     def __init__(self) -> None:
         self._display = progress.Progress(
-            progress.TextColumn("{task.description}"),
+            progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
             progress.TextColumn("{task.fields[rows]:,} rows", justify="right"),
@@ -31,7 +30,8 @@ class ShownProgress:
         note(message)
 
     def begin(self, title: str, sizes: dict[str, int]) -> None:
-        note(f"{title}: {len(sizes):,} tables, {sum(sizes.values()) / 1e6:,.1f} MB")
+        tables = "1 table" if len(sizes) == 1 else f"{len(sizes):,} tables"
+        note(f"{title}: {tables}, {sum(sizes.values()) / 1e6:,.1f} MB")
         self._last_line = time.monotonic()
         for name in sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_BARS]:
             self._add_bar(name, sizes[name])
@@ -57,6 +57,6 @@ class ShownProgress:
             self._display.remove_task(self._bars.popitem()[1].id)
 
     def _add_bar(self, name: str | None, size: int) -> None:
-        label = "[bold]all tables" if name is None else escape(plain(name).plain)
+        label = "all tables" if name is None else plain(name).plain
         self._display.add_task(label, total=size, rows=0, rate=0)
         self._bars[name] = self._display.tasks[-1]

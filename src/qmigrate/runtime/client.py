@@ -8,9 +8,11 @@ from typing import Any, TypeAlias
 import pymongo
 from bson.binary import UuidRepresentation
 from bson.codec_options import CodecOptions, DatetimeConversion
-from pymongo import MongoClient, ReadPreference, WriteConcern, database, errors
+from pymongo import MongoClient, ReadPreference, WriteConcern, database, errors, uri_parser
+from pymongo.common import SERVER_SELECTION_TIMEOUT
 
 from qmigrate.errors import AccessDenied, QmigrateError, Unreachable, UsageError
+from qmigrate.runtime.url import MALFORMED, strict_url
 
 Document: TypeAlias = dict[str, Any]
 Database: TypeAlias = database.Database[Document]
@@ -27,6 +29,22 @@ CODEC: CodecOptions[Document] = CodecOptions(
 OLDEST_WIRE_VERSION = 17  # MongoDB 6.0, the first with $in and $or in partial indexes
 _CONNECT_SECONDS = 5
 _DENIED_CODES = {13, 18, 8000}  # Unauthorized, AuthenticationFailed, and Atlas's own
+_OWN_DATABASES = ("admin", "config", "local")
+_TOO_OLD = "This MongoDB is older than 6.0, which qmigrate needs. Upgrade it first."
+# By the driver's words, which pick nothing but the remedy.
+_REMEDIES = {
+    "CERTIFICATE_VERIFY_FAILED": (
+        "Give the authority's file as tlsCAFile, and the host's name as its certificate has it."
+    ),
+    "SSL handshake failed": "Check that the server speaks TLS, and the URL's certificate options.",
+    "connection closed": "If the server demands TLS, add tls=true. Else check that it is up.",
+    "Could not reach any servers": (
+        "The replica set calls its members by names that do not work from here. "
+        "Add directConnection=true."
+    ),
+    "replica set name": "Check replicaSet in the URL.",
+    "match selector": "The replica set has no primary. Wait for one, or check its members.",
+}
 
 
 def adopt(db: database.Database[Any]) -> Database:
@@ -40,12 +58,7 @@ def connect_database(url: str, default_name: str | None = None) -> Database:
     """Connect and check the server. The caller closes `db.client`."""
     client = _client(url)
     try:
-        try:
-            db = adopt(client.get_default_database(default_name))
-        except errors.ConfigurationError:
-            raise UsageError(
-                "The MongoDB URL names no database. Add one: mongodb://HOST/DATABASE."
-            ) from None
+        db = adopt(_named_database(client, default_name))
         with mongo_errors():
             _check_server(db)
     except BaseException:
@@ -78,15 +91,30 @@ def mongo_errors() -> Iterator[None]:
 
 def translate_error(error: errors.PyMongoError) -> QmigrateError:
     """Describe by code alone: the server's own text can quote a document."""
+    if isinstance(error, errors.NotPrimaryError):
+        return Unreachable(
+            "This MongoDB server is not the primary. Give the replica set's URL, without "
+            "directConnection, or run the command again once it has a primary."
+        )
+    if isinstance(error, errors.NetworkTimeout | errors.ExecutionTimeout):
+        return Unreachable(
+            "MongoDB did not answer in time. If it is up, look for a limit that is too low: "
+            "socketTimeoutMS or timeoutMS in the URL, or the server's defaultMaxTimeMS."
+        )
     if isinstance(error, errors.ConnectionFailure):
         cause = str(error).split(" (configured timeouts")[0].split(", Timeout:")[0]
-        return Unreachable(
-            f"MongoDB cannot be reached: {cause}. Check the URL and that the server is up."
+        remedy = next(
+            (remedy for words, remedy in _REMEDIES.items() if words in cause),
+            "Check the URL and that the server is up.",
         )
+        return Unreachable(f"MongoDB cannot be reached: {cause.rstrip('.')}. {remedy}")
     if not isinstance(error, errors.OperationFailure):
         return QmigrateError(f"The MongoDB driver failed with {type(error).__name__}.")
     if error.code == 18:
-        return AccessDenied("MongoDB refused the user or password. Check them, and authSource.")
+        return AccessDenied(
+            "MongoDB refused the user or password. Check them; in a URL, write % as %25 and a "
+            "space as %20. A user that was created in admin needs authSource=admin."
+        )
     if error.code in _DENIED_CODES:
         return AccessDenied("MongoDB denied access. Give a user with readWrite on this database.")
     name = (error.details or {}).get("codeName", type(error).__name__)
@@ -94,25 +122,57 @@ def translate_error(error: errors.PyMongoError) -> QmigrateError:
 
 
 def _client(url: str) -> MongoClient[Document]:
-    url = url.strip()
-    if not url.startswith(("mongodb://", "mongodb+srv://")):
-        raise UsageError(
-            "The target must be a mongodb:// or mongodb+srv:// URL. "
-            "Where a command takes two, the SQL source comes first."
-        )
+    url = strict_url(url)
     try:
+        if url.startswith("mongodb+srv:"):
+            _look_up(url)
         return MongoClient(url, appname="qmigrate")
-    except (errors.ConfigurationError, errors.InvalidName, ValueError, OSError):
-        # The driver's message can quote part of the password.
+    except OSError:
         raise UsageError(
-            "The MongoDB URL is malformed. Write mongodb://USER:PASSWORD@HOST:PORT/DATABASE, "
-            "percent-encode any of @ : / ? # % in the password, and check the files that it names."
+            "A TLS file that the MongoDB URL names cannot be used. tlsCAFile must be PEM, and "
+            "tlsCertificateKeyFile must hold a certificate together with its key."
         ) from None
+    except (errors.PyMongoError, ValueError):  # whose message can quote part of the password
+        raise UsageError(MALFORMED) from None
+
+
+def _look_up(url: str) -> None:
+    """The client would wait 20 seconds for a silent resolver."""
+    try:
+        uri_parser.parse_uri(url, connect_timeout=_CONNECT_SECONDS)
+    except errors.InvalidURI:
+        raise
+    except errors.ConfigurationError as error:
+        raise Unreachable(
+            f"MongoDB's SRV record cannot be used: {str(error).partition(': ')[0].rstrip('.')}. "
+            "Check the URL's host name, or list the servers in a mongodb:// URL."
+        ) from None
+
+
+def _named_database(client: MongoClient[Document], default_name: str | None) -> Database:
+    try:
+        db = client.get_default_database(default_name)
+    except errors.ConfigurationError:
+        raise UsageError(
+            "The MongoDB URL names no database. Add one: mongodb://HOST/DATABASE."
+        ) from None
+    if db.name in _OWN_DATABASES:
+        raise UsageError(
+            f"The MongoDB URL names {db.name}, which is the server's own database. Name one for "
+            "the application: mongodb://HOST/DATABASE?authSource=admin."
+        )
+    return db
 
 
 def _check_server(db: Database) -> None:
     # A dead host gets a quick answer; later operations keep the driver's patience for failovers.
-    with pymongo.timeout(_CONNECT_SECONDS):
-        hello = db.command("hello")
+    chosen = db.client.options.server_selection_timeout
+    try:
+        with pymongo.timeout(_CONNECT_SECONDS if chosen == SERVER_SELECTION_TIMEOUT else chosen):
+            hello = db.command("hello")
+    except errors.ConfigurationError as error:
+        if "wire version" in str(error):  # too old for the driver itself
+            raise UsageError(_TOO_OLD) from None
+        raise
     if hello["maxWireVersion"] < OLDEST_WIRE_VERSION:
-        raise UsageError("This MongoDB is older than 6.0, which qmigrate needs. Upgrade it first.")
+        raise UsageError(_TOO_OLD)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from qmigrate.errors import Unreachable, UsageError
@@ -28,27 +29,31 @@ def cache_directory() -> Path:
 
 def install(spec: str) -> Path:
     """The bin directory of a package such as "postgresql 17.*"."""
+    return cached(spec, lambda prefix: asyncio.run(_download(spec, prefix, prefix.parent))) / "bin"
+
+
+def cached(name: str, fill: Callable[[Path], object]) -> Path:
+    """A folder in the cache, which `fill` has made."""
     cache = cache_directory()
-    prefix = cache / re.sub(r"[^\w.]+", "-", spec).strip("-.")
+    prefix = cache / re.sub(r"[^\w.]+", "-", name).strip("-.")
     finished = prefix / ".installed"
-    if finished.exists():
-        return prefix / "bin"
     mask = os.umask(0o022)  # the servers' user must be able to read them
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / "install.lock"):
-            if not finished.exists():
-                shutil.rmtree(prefix, ignore_errors=True)
-                asyncio.run(_download(spec, prefix, cache))
-                finished.touch()
+        if not finished.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            with FileLock(cache / "install.lock"):
+                if not finished.exists():
+                    shutil.rmtree(prefix, ignore_errors=True)
+                    fill(prefix)
+                    finished.touch()
     except Exception as error:
         raise Unreachable(
-            f"{spec} could not be installed from conda-forge into {cache}: {error}. "
+            f"{name} could not be installed into {cache}: {error}. "
             "Check the network, or set QMIGRATE_CACHE to another folder."
         ) from error
     finally:
         os.umask(mask)
-    return prefix / "bin"
+    return prefix
 
 
 async def _download(spec: str, prefix: Path, cache: Path) -> None:

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -109,7 +110,7 @@ class Server(ABC):
 
     def _spawn(self, command: Sequence[str | Path]) -> subprocess.Popen[bytes]:
         account = self._account
-        with self.log.open("ab") as log:
+        with self.log.open("ab") as log, self._explaining_denial():
             return subprocess.Popen(
                 command,
                 cwd=self.directory,
@@ -122,6 +123,17 @@ class Server(ABC):
                 group=account.pw_gid if account else None,
                 extra_groups=[] if account else None,
             )
+
+    @contextmanager
+    def _explaining_denial(self) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError as error:
+            user = "nobody, as whom root runs servers," if self._account else "this user"
+            raise Unreachable(
+                f"The sandbox cannot start: {user} may not run {error.filename}. "
+                "Set QMIGRATE_CACHE and TMPDIR to folders that everyone may enter."
+            ) from None
 
     def _dismiss_watchdog(self) -> None:
         if self._watchdog:

@@ -10,6 +10,7 @@ from qmigrate.errors import UsageError
 from qmigrate.plan.model import Selection
 from qmigrate.source.interface import Snapshot
 from qmigrate.source.live import Feed, Fence, WriteBack
+from qmigrate.urls import unwrapped
 
 
 class Source(Protocol):
@@ -33,14 +34,12 @@ class Source(Protocol):
         self, migration: str, term: int, layouts: list[Layout], patience: float
     ) -> AbstractContextManager[WriteBack]: ...
 
-    def was_committed(self, receipt: str) -> bool: ...
-
 
 @contextmanager
 def open_source(url: str) -> Iterator[Source]:
     """Inside the block, the driver's errors become qmigrate's."""
-    url = url.strip()
-    scheme, separator, _ = url.partition("://")
+    url = unwrapped(url)
+    scheme, separator, _ = url.partition("=")[0].partition("://")
     scheme = scheme.lower().removeprefix("jdbc:")
     engine = scheme.partition("+")[0] if separator else "postgresql"  # libpq's keywords
     if engine == "mongodb":
@@ -65,7 +64,7 @@ def _mysql(url: str) -> Source:
 
 
 def _postgres(url: str) -> Source:
-    from qmigrate.source.postgres.connection import conninfo_of
     from qmigrate.source.postgres.database import PostgresSource
+    from qmigrate.source.postgres.url import conninfo_of
 
     return PostgresSource(conninfo_of(url))

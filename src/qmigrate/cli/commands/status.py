@@ -65,7 +65,7 @@ def status(
             if not watch:
                 break
             if json:
-                print(msgspec.json.encode({"ok": not passed} | result).decode(), flush=True)
+                print_json({"ok": not passed} | result, indent=0)
             for breach in passed:
                 note(breach, "red")
             time.sleep(interval)

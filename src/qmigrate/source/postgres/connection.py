@@ -1,26 +1,31 @@
-"""Connecting to PostgreSQL with pinned settings, and turning its errors into qmigrate's."""
+"""Connecting to PostgreSQL with pinned settings, directly or through a pooler."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
-from urllib.parse import parse_qsl, quote, urlencode
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import psycopg
-from psycopg import errors
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg import pq, sql
 from psycopg.rows import TupleRow
 
-from qmigrate.errors import AccessDenied, LockBusy, QmigrateError, Unreachable, UsageError
+from qmigrate.errors import UsageError
+from qmigrate.source.postgres.failures import PAST_THE_POOLER
+from qmigrate.source.postgres.failures import postgres_errors as postgres_errors
+from qmigrate.source.postgres.failures import translate_error as translate_error
+from qmigrate.source.postgres.wire import watched
 
 if TYPE_CHECKING:
     import sqlalchemy
 
-Connection: TypeAlias = psycopg.Connection[TupleRow]
-
 OLDEST_VERSION = 14  # the first that scans a range of blocks without reading the whole table
 
 _SETTINGS = {
+    # A snapshot's holder sits idle for as long as the copy takes.
+    "statement_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    "idle_session_timeout": "0",
+    # A reader can queue behind DDL that itself waits for the snapshot's holder.
+    "lock_timeout": "10s",
     # With it on, a policy hides rows silently; with it off, the read fails.
     "row_security": "off",
     # Values that travel as text must not depend on the role's or the server's settings.
@@ -29,64 +34,110 @@ _SETTINGS = {
     "IntervalStyle": "postgres",
     "extra_float_digits": "1",
     "bytea_output": "hex",
+    "array_nulls": "on",
+    "xmloption": "content",
+    "quote_all_identifiers": "off",
     "standard_conforming_strings": "on",
     "search_path": "pg_catalog",
-    # A snapshot's holder sits idle for as long as the copy takes.
-    "statement_timeout": "0",
-    "idle_in_transaction_session_timeout": "0",
-    "idle_session_timeout": "0",
-    "transaction_timeout": "0",
-    # A reader can queue behind DDL that itself waits for the snapshot's holder.
-    "lock_timeout": "10s",
     "jit": "off",
 }
-_PRISMA_OPTIONS = {
-    "schema",
-    "pgbouncer",
-    "connection_limit",
-    "pool_timeout",
-    "statement_cache_size",
-}
-_MALFORMED = (
-    "The source URL is malformed. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
-    "and percent-encode any of @ : / ? # % in the password."
-)
+_SETTINGS_FROM_17 = {"transaction_timeout": "0"}
 
 
-def conninfo_of(url: str) -> str:
-    """libpq's form of a URL or keywords, without what only SQLAlchemy or Prisma understand."""
-    _, separator, rest = url.partition("://")
-    if separator:
-        place, _, query = rest.partition("?")
-        credentials, at, address = place.rpartition("@")
-        options = [pair for pair in parse_qsl(query) if pair[0] not in _PRISMA_OPTIONS]
-        credentials = credentials.replace("@", "%40").replace("/", "%2F")
-        url = f"postgresql://{credentials}{at}{address}?{urlencode(options, quote_via=quote)}"
-    try:
-        given = conninfo_to_dict(url)
-    except psycopg.ProgrammingError:
-        raise UsageError(_MALFORMED) from None  # libpq's message can quote the password
-    if not str(given.get("port") or "0").replace(",", "").isdigit():
-        raise UsageError(_MALFORMED)
-    defaults = {"fallback_application_name": "qmigrate", "keepalives_idle": "30"}
-    if "PGCONNECT_TIMEOUT" not in os.environ:
-        defaults["connect_timeout"] = "5"
-    return make_conninfo("", **(defaults | given))
+class Connection(psycopg.Connection[TupleRow]):
+    """Behind a pooler, the next transaction on the server's connection is the application's.
+
+    So there, settings last for one transaction, each statement has one, and none is prepared.
+    """
+
+    pooled = False
+    _local_settings = ""
+
+    def pin(self, **settings: str) -> None:
+        """Use this, and never a plain SET."""
+        scope = "LOCAL" if self.pooled else "SESSION"
+        statements = "".join(f"SET {scope} {name} = '{value}';" for name, value in settings.items())
+        if self.pooled:
+            self._local_settings += statements
+        else:
+            self.execute(statements)
+
+    def begin_snapshot(self, exported: str | None = None) -> None:
+        """Use this or `transaction`, and never a plain BEGIN."""
+        adopt = f"SET TRANSACTION SNAPSHOT {sql.quote(exported)}" if exported else ""
+        super().execute(
+            f"BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; {self._local_settings}{adopt}"
+        )
+
+    @contextmanager
+    def transaction(self, *arguments: Any, **options: Any) -> Iterator[psycopg.Transaction]:
+        needs_settings = self._lacks_settings()
+        with super().transaction(*arguments, **options) as transaction:
+            if needs_settings:
+                self.execute(self._local_settings)
+            yield transaction
+
+    def execute(self, *arguments: Any, **options: Any) -> psycopg.Cursor[TupleRow]:
+        with self.transaction() if self._lacks_settings() else nullcontext():
+            return super().execute(*arguments, **options)
+
+    def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().wait(watched(gen, self), *arguments, **options)
+        except psycopg.OperationalError as error:
+            if self.pooled and not error.sqlstate:
+                raise psycopg.errors.ProtocolViolation(str(error)) from error  # as its own are
+            raise
+
+    def _lacks_settings(self) -> bool:
+        return self.pooled and self.pgconn.transaction_status == pq.TransactionStatus.IDLE
 
 
 def connect(conninfo: str, **options: Any) -> Connection:
     """In autocommit mode."""
-    connection = psycopg.connect(conninfo, autocommit=True, client_encoding="UTF8", **options)
-    if connection.info.server_version < OLDEST_VERSION * 10_000:
+    try:
+        connection = Connection.connect(
+            conninfo, autocommit=True, client_encoding="UTF8", **options
+        )
+    except psycopg.OperationalError as error:
+        if "unsupported startup parameter: replication" in str(error):
+            raise _no_replication() from None
+        raise
+    try:
+        _prepare(connection, replicating="replication" in options)
+    except BaseException:
         connection.close()
-        raise UsageError(f"This PostgreSQL is older than {OLDEST_VERSION}, which qmigrate needs.")
-    # No parameters: a replication connection takes none.
-    wanted = ", ".join(f"('{name}', '{value}')" for name, value in _SETTINGS.items())
-    connection.execute(
-        f"SELECT pg_catalog.set_config(name, value, false) FROM (VALUES {wanted})"
-        " AS wanted (name, value) WHERE pg_catalog.current_setting(name, true) IS NOT NULL"
-    )
+        raise
     return connection
+
+
+def _prepare(connection: Connection, *, replicating: bool) -> None:
+    major = connection.info.server_version // 10_000
+    if major < OLDEST_VERSION:
+        raise UsageError(
+            f"This is PostgreSQL {major}, and qmigrate needs {OLDEST_VERSION} or newer. "
+            "Upgrade it first."
+        )
+    # A pooler greets with a process id of its own making.
+    ((process,),) = connection.execute("SELECT pg_catalog.pg_backend_pid()")
+    if process != connection.info.backend_pid:
+        if not replicating:
+            connection.pooled, connection.prepare_threshold = True, None
+        else:
+            try:  # one that passes replication through gives it a session of its own
+                connection.execute("IDENTIFY_SYSTEM")
+            except psycopg.errors.SyntaxError:
+                raise _no_replication() from None
+    # Whatever the role's default: a fence must see what was committed while it waited for locks.
+    connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+    connection.pin(**_SETTINGS, **(_SETTINGS_FROM_17 if major >= 17 else {}))
+
+
+def _no_replication() -> UsageError:
+    return UsageError(
+        "The source URL leads to a connection pooler such as PgBouncer, which does not pass on "
+        f"the replication connection that following needs. {PAST_THE_POOLER}"
+    )
 
 
 @contextmanager
@@ -102,36 +153,3 @@ def reflecting(connection: Connection) -> Iterator["sqlalchemy.Connection"]:
             yield wrapped
         finally:
             wrapped.invalidate()  # closes without a rollback, which a lost server would fail
-
-
-@contextmanager
-def postgres_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause = getattr(error, "orig", error)  # SQLAlchemy wraps the driver's error
-        if isinstance(cause, psycopg.Error):
-            raise translate_error(cause) from error
-        raise
-
-
-def translate_error(error: psycopg.Error) -> QmigrateError:
-    message = error.diag.message_primary or str(error).partition("\n")[0]
-    if isinstance(error, errors.InsufficientPrivilege):
-        remedy = "Grant the role what it lacks, or use another."
-        if "row-level security" in message:
-            remedy = "This role would not see every row. Use one that has BYPASSRLS."
-        return AccessDenied(f"PostgreSQL denied access: {message}. {remedy}")
-    if isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected):
-        return LockBusy(
-            "Another session holds or awaits a lock on a table, as ALTER and TRUNCATE do. "
-            "Let it finish, then run the command again."
-        )
-    if isinstance(error, psycopg.OperationalError):
-        return Unreachable(
-            f"PostgreSQL cannot be reached: {message.rstrip('.')}. "
-            "Check the URL and that the server is up, then run the command again."
-        )
-    if isinstance(error, psycopg.DataError | psycopg.IntegrityError):
-        message = type(error).__name__  # the server's text would quote a value
-    return QmigrateError(f"PostgreSQL answered: {message} (SQLSTATE {error.sqlstate}).")

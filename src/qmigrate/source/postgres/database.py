@@ -1,6 +1,5 @@
 """One PostgreSQL database, behind the source interface."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 
@@ -8,7 +7,8 @@ from qmigrate.catalog.layout import Layout
 from qmigrate.plan.model import Selection
 from qmigrate.source.interface import Snapshot
 from qmigrate.source.live import Feed, Fence, WriteBack
-from qmigrate.source.postgres.connection import connect, postgres_errors, reflecting
+from qmigrate.source.postgres.connection import connect, reflecting
+from qmigrate.source.postgres.failures import postgres_errors
 from qmigrate.source.postgres.feed import PostgresFeed
 from qmigrate.source.postgres.fence import PostgresFence
 from qmigrate.source.postgres.snapshot import take_snapshot
@@ -23,7 +23,11 @@ class PostgresSource:
         return postgres_errors()
 
     def require(self, option: str) -> None:
-        """PostgreSQL supports every option."""
+        """PostgreSQL supports every option, but a pooler in front of it may not."""
+        if option == "--follow":
+            with closing(connect(self._conninfo)) as connection:
+                if connection.pooled:
+                    connect(self._conninfo, replication="database").close()
 
     def identity(self) -> str:
         with closing(connect(self._conninfo)) as connection:
@@ -50,19 +54,6 @@ class PostgresSource:
             writing_back(fence, layouts, patience) as writer,
         ):
             yield writer
-
-    def was_committed(self, receipt: str) -> bool:
-        with closing(connect(self._conninfo)) as connection:
-            while True:
-                # After a crash, an id that never reached the log lies in the future.
-                ((status,),) = connection.execute(
-                    "SELECT CASE WHEN id < pg_current_xact_id() THEN pg_xact_status(id) END"
-                    " FROM CAST(%s::text AS xid8) AS id",
-                    [receipt],
-                )
-                if status != "in progress":
-                    return bool(status == "committed")
-                time.sleep(0.1)
 
     @contextmanager
     def _fence(self, migration: str, term: int) -> Iterator[PostgresFence]:
