@@ -14,7 +14,7 @@ LIVE = "transfer.cutover._Cutover.hand_over"
 SLOT_DROPPED = "source.postgres.feed.PostgresFeed.drop"
 MYSQL_STEPS = [f"source.mysql.fence.MySqlFence.{step}" for step in ("gate", "_rename", "close")]
 
-SHUT_OUT = "transfer.rollback._Return._stop_writers"
+SHUT_OUT = "transfer.rollback.shut_writers_out"
 UNCOMMITTED = "source.postgres.write_back.PostgresWriteBack.advance_sequences"
 COMMITTED = "transfer.rollback._Return.run"
 

@@ -2,9 +2,10 @@
 
 import os
 from enum import StrEnum
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from pymongo.collection import Collection
+from pymongo.read_concern import ReadConcern
 
 from qmigrate.errors import PlanError, Unsafe, WrongPhase
 from qmigrate.plan.file import DEFAULT_PATH, load_plan, plan_from_json
@@ -43,16 +44,30 @@ def records(db: Database) -> Collection[Document]:
     return db[RESERVED_PREFIX]
 
 
-def read_record(db: Database, key: Document | dict[str, str]) -> Document:
-    """One of the target's records; empty where there is none."""
-    record = records(db).find_one(key) or {}
+def read_record(db: Database, key: Document | dict[str, str], *, durable: bool = False) -> Document:
+    """One of the target's records; empty where there is none. `durable`: as a majority has it."""
+    concern = ReadConcern("majority" if durable else "local")
+    record = records(db).with_options(read_concern=concern).find_one(key) or {}
     if record.get("version", RECORD_VERSION) > RECORD_VERSION:
         raise Unsafe(f"A newer qmigrate wrote {db.name}.{RESERVED_PREFIX}. Upgrade qmigrate.")
     return record
 
 
+class Standing(NamedTuple):
+    phase: Phase
+    draining: bool = False  # a rollback waits for running jobs, whose handlers may still write
+
+
+def read_standing(db: Database) -> Standing:
+    record = read_record(db, MIGRATION)
+    if record.get("phase") == Phase.LIVE:
+        # A failover can undo a `live` that no majority holds, and then SQL gets the jobs back.
+        record = read_record(db, MIGRATION, durable=True)
+    return Standing(Phase(record.get("phase", Phase.NONE)), record.get("draining", False))
+
+
 def read_phase(db: Database) -> Phase:
-    return Phase(read_record(db, MIGRATION).get("phase", Phase.NONE))
+    return read_standing(db).phase
 
 
 def require_ownership(phase: Phase) -> None:

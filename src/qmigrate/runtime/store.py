@@ -84,7 +84,7 @@ class Store(Target):
         """
         fields = self.fields(collection)
         if not dry_run:
-            self.require_ownership()
+            self.require_writable()
         with store_errors(collection, fields.collection):
             return deletes.delete(self, collection, fields.id_of(key), where, dry_run=dry_run)
 
@@ -149,6 +149,6 @@ class Store(Target):
     @contextmanager
     def _writing(self, collection: str) -> Iterator[Fields]:
         fields = self.fields(collection)
-        self.require_ownership()
+        self.require_writable()
         with store_errors(collection, fields.collection):
             yield fields

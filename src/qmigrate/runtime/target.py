@@ -11,7 +11,7 @@ from qmigrate.runtime.client import Database, Document, mongo_errors
 from qmigrate.runtime.fields import Fields
 from qmigrate.runtime.links import Link, Links
 from qmigrate.runtime.paths import Values
-from qmigrate.runtime.phase import Phase, read_phase, require_ownership
+from qmigrate.runtime.phase import Phase, Standing, read_standing, require_ownership
 
 # How long a phase that allows writes is trusted. A mover lets this pass after leaving one.
 PHASE_SECONDS = 0.1
@@ -25,7 +25,7 @@ class Target:
         self.plan = plan
         self.links = Links(plan)
         self._fields: dict[str, Fields] = {}
-        self._phase = (float("-inf"), Phase.NONE)
+        self._last_read = (float("-inf"), Standing(Phase.NONE))
 
     def fields(self, name: str) -> Fields:
         if name not in self._fields:
@@ -36,16 +36,16 @@ class Target:
         return self._fields[name]
 
     def phase(self) -> Phase:
-        read_at, phase = self._phase
-        now = time.monotonic()  # taken first, so that a slow read is not trusted for longer
-        if now - read_at > PHASE_SECONDS or not phase.mongodb_owns_jobs:
-            with mongo_errors():
-                phase = read_phase(self.db)
-            self._phase = (now, phase)
-        return phase
+        return self._standing().phase
 
     def require_ownership(self) -> None:
         require_ownership(self.phase())
+
+    def require_writable(self) -> None:
+        """A job that runs when a rollback begins must not fail for want of the store."""
+        phase, draining = self._standing()
+        if not draining:
+            require_ownership(phase)
 
     def batches(
         self,
@@ -62,3 +62,12 @@ class Target:
 
     def children(self, link: Link, values: Sequence[Values]) -> Iterator[list[Document]]:
         return self.batches(link.child, link.children(values), link.collation)
+
+    def _standing(self) -> Standing:
+        read_at, standing = self._last_read
+        now = time.monotonic()  # taken first, so that a slow read is not trusted for longer
+        if now - read_at > PHASE_SECONDS or not standing.phase.mongodb_owns_jobs:
+            with mongo_errors():
+                standing = read_standing(self.db)
+            self._last_read = (now, standing)
+        return standing

@@ -114,11 +114,10 @@ class Edit:
 
 
 class WriteBack(Protocol):
-    """One transaction, which also lifts the fence. It commits when its context ends."""
+    """One transaction, which commits when its context ends.
 
-    @property
-    def receipt(self) -> str:
-        """By which `Source.was_committed` can tell later how it ended."""
+    It also lifts the fence, so it has committed exactly if the fence's state is "open".
+    """
 
     def apply(self, edits: Iterable[Edit]) -> Sequence[tuple[str, str, str]]:
         """The table, key and reason of each edit that SQL refuses."""

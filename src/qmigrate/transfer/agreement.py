@@ -12,8 +12,10 @@ from qmigrate.plan.model import LEASE
 from qmigrate.runtime.client import Database, Document
 from qmigrate.runtime.expiry import expired_filter, server_time
 from qmigrate.transfer.digest import Digest
+from qmigrate.transfer.failover import through_failover
+from qmigrate.transfer.mover import check_lease
 from qmigrate.transfer.results import Difference, TableResult
-from qmigrate.transfer.target import Target, through_failover
+from qmigrate.transfer.target import Target
 
 _DUPLICATE, _INVALID = 11000, 121
 
@@ -31,26 +33,49 @@ def tally(layout: Layout, batch: Batch) -> TableResult:
 
 
 def write_batch(
-    target: Target, layout: Layout, batch: Batch, *, onto_nothing: bool, gone: Sequence[bytes] = ()
+    target: Target,
+    layout: Layout,
+    batch: Batch,
+    lease: str,
+    *,
+    onto_nothing: bool = False,
+    gone: Sequence[bytes] = (),
 ) -> TableResult:
     """`gone` are further _ids, whose documents must go unless the batch has them."""
-    result = tally(layout, batch)
-    pending, written = batch.documents, 0
+    result, ids = tally(layout, batch), [*batch.ids, *gone]
+    pending, written, in_doubt = batch.documents, 0, False
+
+    def make_room() -> None:
+        nonlocal pending
+        # What a failed attempt wrote can be read, and yet be lost in a failover. So after one
+        # nothing that is there counts, and all is written again.
+        stored = set() if in_doubt else set(target.fetch(ids))
+        # Delete and insert: a replacement could not mend the type of an _id.
+        stale = [id_element(document) for document in stored.difference(batch.documents)]
+        pending = [document for document in batch.documents if document not in stored]
+        result.removed += len(set(stale).difference(batch.ids))
+        if doomed := ids if in_doubt else stale:
+            target.delete(doomed, check_lease(target.db, lease))
 
     def attempt() -> list[Document]:
-        nonlocal pending, onto_nothing, written
-        if not onto_nothing:
-            stored, ours = set(target.fetch([*batch.ids, *gone])), set(batch.documents)
-            # Delete and insert: a replacement could not mend the type of an _id.
-            stale = [id_element(document) for document in stored - ours]
-            target.delete(stale)
-            result.removed += len(set(stale).difference(batch.ids))
-            pending = [document for document in batch.documents if document not in stored]
-        onto_nothing = False  # whatever happens next, some may have arrived
-        written = max(written, len(pending))
-        return target.insert(pending)
+        nonlocal onto_nothing, written, in_doubt
+        try:
+            if not onto_nothing:
+                make_room()
+                written = max(written, len(pending))
+                if not pending or target.add(pending, check_lease(target.db, lease)):
+                    return []
+                in_doubt = True
+                make_room()  # only an insert tells which documents are refused
+            written, onto_nothing = max(written, len(pending)), False
+            check_lease(target.db, lease)
+            return target.insert(pending)
+        except BaseException:
+            in_doubt, onto_nothing = True, False
+            raise
 
     if failures := through_failover()(attempt):
+        check_lease(target.db, lease)
         through_failover()(_clear_obstacles, target, layout, failures)
         failures = through_failover()(attempt)
     rejected = {pending[failure["index"]]: failure for failure in failures}

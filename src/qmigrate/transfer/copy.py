@@ -13,14 +13,16 @@ from qmigrate.runtime.client import Database
 from qmigrate.runtime.counters import advance_counters
 from qmigrate.runtime.indexes import planned_indexes
 from qmigrate.runtime.phase import Phase
+from qmigrate.runtime.sharding import require_shardable
 from qmigrate.runtime.target import PHASE_SECONDS
 from qmigrate.source.interface import Snapshot
+from qmigrate.transfer.failover import through_failover
 from qmigrate.transfer.move import Move
 from qmigrate.transfer.mover import Mover, hold_lease
 from qmigrate.transfer.passes import write_pass
 from qmigrate.transfer.results import TableResult
 from qmigrate.transfer.tampering import digest_records, require_untouched
-from qmigrate.transfer.target import Target, through_failover
+from qmigrate.transfer.target import Target
 
 
 @dataclass(frozen=True)
@@ -84,17 +86,22 @@ def begin_copy(
     move: Move, mover: Mover, plan: Plan, overwrite: bool, phase: Phase = Phase.COPYING
 ) -> None:
     """Record that the plan's collections are about to change, and make them ready."""
+    require_shardable(move.db, plan, move.progress.step)
     names = [name for name, collection in plan.collections.items() if collection.table]
     if not overwrite:
         require_untouched(move.db, mover.record, names)
     was_open = mover.phase is Phase.NONE
     mover.update(phase=phase, source=move.identity, collections=names, digests=None)
     settled_at = time.monotonic() + was_open * PHASE_SECONDS  # workers trust a phase for so long
+    adopt_plan(move, plan)
+    time.sleep(max(0, settled_at - time.monotonic()))
+
+
+def adopt_plan(move: Move, plan: Plan) -> None:
     if move.stored:
-        _drop_outdated_indexes(move.db, move.stored, plan)
+        through_failover()(_drop_outdated_indexes, move.db, move.stored, plan)
     move.store_plan(plan)
     through_failover()(prepare_collections, move.db, plan)
-    time.sleep(max(0, settled_at - time.monotonic()))
 
 
 def finish_copy(
@@ -102,8 +109,7 @@ def finish_copy(
 ) -> Copied:
     """Runs after the snapshot is let go, since building indexes can take long."""
     feed = "feed" in mover.record  # its changes would outdate digests, and pass through duplicates
-    if not feed:
-        mover.update(digests=digest_records(tables))
+    mover.update(digests=None if feed else digest_records(tables))
     move.progress.step("Building indexes")
     through_failover()(set_counters, move.db, plan, catalog)
     copied = Copied(

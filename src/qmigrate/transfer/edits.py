@@ -14,6 +14,7 @@ from qmigrate.source.interface import Snapshot, TextRow
 from qmigrate.source.live import Edit
 from qmigrate.transfer.agreement import expired_ids
 from qmigrate.transfer.digest import content_hashes
+from qmigrate.transfer.failover import through_failover
 from qmigrate.transfer.keyed import batches
 from qmigrate.transfer.move import Move, listing
 from qmigrate.transfer.results import Difference, TableResult
@@ -54,11 +55,15 @@ def _edits(
 ) -> Iterator[Edit]:
     for start in range(0, len(differences), _DOCUMENTS_AT_ONCE):
         some = differences[start : start + _DOCUMENTS_AT_ONCE]
-        stored = target.fetch([each.id for each in some if each.kind in ("extra", "different")])
+        ids = [each.id for each in some if each.kind in ("extra", "different")]
+        stored = through_failover()(target.fetch, ids)
         documents = {id_element(document): document for document in stored}
+        ids_gone = set(ids).difference(documents)  # no validator stops a delete
         for each in some:
             label = key_text(each.id)
             try:
+                if each.id in ids_gone:
+                    raise Misfit("it was deleted during the rollback")
                 if each.kind == "missing":
                     yield Edit(layout, "delete", decode_key(layout, each.id), {}, label)
                 elif each.kind == "extra":

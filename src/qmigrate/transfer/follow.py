@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from qmigrate.catalog.layout import Layout, layouts_of
 from qmigrate.plan.model import Plan
@@ -20,6 +21,7 @@ from qmigrate.transfer.follower import Follower, SchemaChanged, fits, storage_re
 from qmigrate.transfer.move import Move
 from qmigrate.transfer.mover import FOLLOW, LeaseTaken, Mover, hold_lease
 from qmigrate.transfer.passes import write_pass
+from qmigrate.transfer.workers import Effort
 
 
 def follow(
@@ -56,9 +58,13 @@ def follow(
                 with suppress(Exception):  # an abandoned slot would retain WAL without limit
                     stop_feed(move, mover)
                 raise
+        if (effort := move.setting.effort).scheduler:
+            # A worker that Dask gave up for dead may wake, with rows older than the feed's.
+            mover.change_token()
+            move.setting = replace(move.setting, effort=Effort(max_rate=effort.max_rate))
         with closing(Follower(move, mover, feed, plan, layouts)) as follower:
-            follower.run(lambda: stop.is_set() or mover.asked_to_leave.is_set())
-        return mover.asked_to_leave.is_set()
+            follower.run(lambda: stop.is_set() or mover.asked_to_leave)
+        return not stop.is_set()
 
 
 def _copy_from_feed(

@@ -16,12 +16,12 @@ from qmigrate.source.interface import Reader
 from qmigrate.source.live import Changes, Feed, Stream
 from qmigrate.source.slices import Key
 from qmigrate.transfer.agreement import write_batch
+from qmigrate.transfer.failover import answered, is_passing
 from qmigrate.transfer.keyed import descendants, paths_to, rows_with_keys
 from qmigrate.transfer.move import Move
-from qmigrate.transfer.mover import Mover, check_lease
+from qmigrate.transfer.mover import Mover
 from qmigrate.transfer.passes import write_pass
 from qmigrate.transfer.results import TableResult
-from qmigrate.transfer.target import is_passing
 from qmigrate.translate.drift import drift
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.4  # from one round to the next
@@ -141,6 +141,9 @@ class Follower:
 
     def _drain(self) -> None:
         if self._stream is None:
+            # Opening the stream throws its last reader out, so the lease must be ours. And what a
+            # failed round wrote is now on a majority, or gone for good.
+            self._mover.update()
             if not self._feed.is_intact():
                 raise Unsafe(
                     "The replication slot is gone, or has lost its WAL. Run `qmigrate copy "
@@ -150,7 +153,8 @@ class Follower:
             self._stream = self._connections.enter_context(
                 self._feed.stream(list(self._layouts.values()))
             )
-        stream, level_at = self._stream, server_time(self._move.db)
+        with answered():
+            stream, level_at = self._stream, server_time(self._move.db)
         for changes in stream.drain():
             if changes.keys:
                 self._apply(stream, changes)
@@ -162,15 +166,12 @@ class Follower:
         self._save(level_at=level_at, retained_bytes=stream.retained_bytes())
 
     def _apply(self, stream: Stream, changes: Changes) -> None:
-        target_of = self._move.setting.target
+        target_of, lease = self._move.setting.target, self._mover.token
         with stream.reader_for(changes) as reader:
             for name, keys in changes.keys.items():
                 layout = self._layouts[name]
                 for batch, gone in rows_with_keys(reader, layout, keys):
-                    check_lease(self._move.db, self._mover.token)
-                    self._note(
-                        write_batch(target_of(layout), layout, batch, onto_nothing=False, gone=gone)
-                    )
+                    self._note(write_batch(target_of(layout), layout, batch, lease, gone=gone))
                 self.applied += len(keys)
                 if self.touched is not None:
                     self.touched.setdefault(name, set()).update(keys)
@@ -178,10 +179,7 @@ class Follower:
                 for layout in self._followed():
                     for hops in paths_to(layout, self._layouts[name].table):
                         for batch in descendants(reader, layout, hops, keys):
-                            check_lease(self._move.db, self._mover.token)
-                            self._note(
-                                write_batch(target_of(layout), layout, batch, onto_nothing=False)
-                            )
+                            self._note(write_batch(target_of(layout), layout, batch, lease))
 
     def _copy_rewritten(self, stream: Stream) -> None:
         known = dict(self._record["storage"])

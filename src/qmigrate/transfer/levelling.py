@@ -14,6 +14,7 @@ from qmigrate.runtime.phase import Phase
 from qmigrate.source.slices import Key
 from qmigrate.transfer.compare import compare_in_motion, compare_keys, wait_for_follower
 from qmigrate.transfer.copy import begin_copy
+from qmigrate.transfer.failover import through_failover
 from qmigrate.transfer.follower import Follower
 from qmigrate.transfer.move import Move, listing
 from qmigrate.transfer.mover import Mover
@@ -50,7 +51,8 @@ class ByComparing:
     def before_pause(self) -> Iterator[None]:
         move, started = self._move, time.monotonic()
         with move.source.snapshot(self._plan.source) as snapshot:
-            results = compare_pass(move.setting, snapshot, layouts_of(snapshot.catalog, self._plan))
+            layouts = layouts_of(snapshot.catalog, move.plan_to_check(snapshot.catalog))
+            results = compare_pass(move.setting, snapshot, layouts)
         self._seconds = time.monotonic() - started
         if self._strict:
             require_equal(results)
@@ -81,7 +83,7 @@ class ByPass:
     def in_pause(self) -> None:
         self._catch_up()
         # The pass may have had to drop an index or a validator.
-        finish_load(self._move.db, self._plan).require_ok()
+        through_failover()(finish_load, self._move.db, self._plan).require_ok()
 
     def _catch_up(self) -> None:
         move, mover = self._move, self._mover
@@ -133,7 +135,7 @@ class ByFeed(ByWatching):
     @contextmanager
     def before_pause(self) -> Iterator[None]:
         follower = self._follower
-        follower.drain()
+        self._catch_up()
         follower.take_touched()
         self._refusals = follower.refusals
         with follower.in_background(), super().before_pause():
@@ -153,11 +155,11 @@ class ByFeed(ByWatching):
         self._copy_uncovered()
 
     def _catch_up(self) -> None:
-        self._follower.drain()
+        through_failover()(self._follower.drain)
 
     def _recheck(self) -> list[TableResult]:
         """Compare the keys that changed since the last look. Those that differ stay in doubt."""
-        self._follower.drain()
+        self._catch_up()
         for name, keys in self._follower.take_touched().items():
             self._doubts.setdefault(name, set()).update(keys)
         results = []

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from pymongo import WriteConcern
+
 from qmigrate.catalog.model import Catalog
 from qmigrate.errors import CheckFailed, PlanError, Unsafe
 from qmigrate.plan.file import plan_from_json, plan_to_json
 from qmigrate.plan.model import Plan, Selection
-from qmigrate.runtime.client import Database, Document, open_database
+from qmigrate.runtime.client import MAJORITY, Database, Document, open_database
 from qmigrate.runtime.phase import (
     RECORD_VERSION,
     STORED_PLAN,
@@ -18,6 +20,7 @@ from qmigrate.runtime.phase import (
     records,
 )
 from qmigrate.source.engine import Source, open_source
+from qmigrate.transfer.failover import ANSWER_SECONDS, target_errors
 from qmigrate.transfer.passes import Setting
 from qmigrate.transfer.results import SILENT, Progress
 from qmigrate.transfer.workers import Effort
@@ -70,6 +73,12 @@ class Move:
             raise CheckFailed(listing(heading, differences), drift=differences)
         return self.stored
 
+    def require_same_mapping(self, remedy: str) -> None:
+        """Where documents are not made afresh, the given plan must read them as they were made."""
+        if self.given and self.stored and (changes := list(_remapped(self.stored, self.given))):
+            heading = "The plan differs from the one that the documents were copied with:"
+            raise Unsafe(f"{listing(heading, changes)}\n{remedy}")
+
     def store_plan(self, plan: Plan) -> None:
         self.inferred = self.given is None and (self.stored is None or self.inferred)
         self.stored = plan
@@ -93,12 +102,32 @@ def open_move(
     progress: Progress = SILENT,
 ) -> Iterator[Move]:
     given = given_plan(plan)
-    with open_source(source_url) as source, open_database(target_url) as db:
+    with open_source(source_url) as source, open_database(target_url) as opened, target_errors():
+        # With an arbiter, a primary that has lost its secondary stays, and would wait for ever.
+        concern = WriteConcern(MAJORITY.document["w"], wtimeout=ANSWER_SECONDS * 1000)
+        db = opened.with_options(write_concern=concern)
         record = read_record(db, STORED_PLAN)
         stored = plan_from_json(record["json"]) if record else None
         setting = Setting(db, target_url, effort or Effort(), progress)
         inferred = record.get("inferred", False)
         yield Move(source, source.identity(), db, setting, given, stored, inferred)
+
+
+def _remapped(before: Plan, now: Plan) -> Iterator[str]:
+    """A rule or an index may change, and a column may be new."""
+    moved = {name for plan in (before, now) for name, c in plan.collections.items() if c.table}
+    for name in sorted(moved):
+        old, new = before.collections.get(name), now.collections.get(name)
+        if not old or not new:
+            yield f"{name} is {'new' if new else 'gone'}"
+            continue
+        for part in ("table", "schema", "key", "rows", "owners"):
+            if getattr(old, part) != getattr(new, part):
+                yield f"{name}: {part}"
+        for column in sorted(old.columns.keys() & new.columns.keys()):
+            for part in ("field", "exclude", "as_", "zone", "exact", "zero_dates"):
+                if getattr(old.columns[column], part) != getattr(new.columns[column], part):
+                    yield f"{name}.{column}: {part.rstrip('_')}"
 
 
 def listing(heading: str, items: Iterable[object]) -> str:

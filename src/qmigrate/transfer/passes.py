@@ -12,9 +12,10 @@ from qmigrate.errors import CheckFailed
 from qmigrate.runtime.client import Database
 from qmigrate.source.interface import Snapshot
 from qmigrate.transfer.digest import HashFile, among, content_hashes, count_surplus, hashes_of
+from qmigrate.transfer.failover import through_failover
 from qmigrate.transfer.mover import check_lease
 from qmigrate.transfer.results import MAX_NAMED, SILENT, Difference, Progress, TableResult
-from qmigrate.transfer.target import Target, through_failover
+from qmigrate.transfer.target import Target
 from qmigrate.transfer.tasks import Piece, Task
 from qmigrate.transfer.workers import Effort, run_tasks
 
@@ -50,7 +51,7 @@ def write_pass(
         if not through_failover()(target.is_empty):
             if layout.collection.key:
                 continue
-            through_failover()(target.collection.delete_many, {})  # no key to catch up by
+            through_failover()(_clear, target, lease)  # no key to catch up by
         empty.add(layout.name)
 
     results = []
@@ -59,10 +60,7 @@ def write_pass(
         target = setting.target(layout)
         held = through_failover()(target.count)
         if held != result.present and layout.name not in empty:
-            for ids in _strangers(target, keys):
-                check_lease(target.db, lease)
-                through_failover()(target.delete, ids)
-                result.removed += len(ids)
+            through_failover()(_remove_strangers, target, keys, lease, result)
             held = through_failover()(target.count)
         if held != result.present:
             raise CheckFailed(
@@ -91,13 +89,10 @@ def compare_pass(
     for layout, result, hashes in _run(setting, snapshot, layouts, task):
         target = setting.target(layout)
         if not layout.collection.key:
-            _compare_multisets(target, result, hashes)
+            through_failover()(_compare_multisets, target, result, hashes)
         elif not settled or through_failover()(target.count) != result.present:
-            for ids in _strangers(target, hashes):
-                extras = [Difference("extra", key) for key in ids]
-                result.add(
-                    TableResult(layout.name, extra=len(ids), differences=extras), most_differences
-                )
+            extras = through_failover()(_name_strangers, target, hashes, most_differences)
+            result.add(extras, most_differences)
         results.append(result)
     return results
 
@@ -131,7 +126,12 @@ def _run(
         setting.progress.begin(_TITLES[task.action], sizes)
         try:
             finished = run_tasks(
-                tasks, workers, setting.db, setting.target_url, setting.progress.step
+                tasks,
+                workers,
+                setting.db,
+                setting.target_url,
+                setting.progress.step,
+                setting.effort.scheduler,
             )
             with closing(finished):
                 for done, outcomes in finished:
@@ -159,6 +159,29 @@ def _grouped(pieces: list[Piece], size: int) -> Iterator[list[Piece]]:
             group, filled = [], 0
     if group:
         yield group
+
+
+def _clear(target: Target, lease: str) -> None:
+    target.clear(check_lease(target.db, lease))
+
+
+def _remove_strangers(target: Target, keys: HashFile, lease: str, result: TableResult) -> None:
+    for ids in _strangers(target, keys):
+        # Tried again by itself, since a new scan would not see a delete that may yet be undone.
+        through_failover()(_remove, target, ids, lease)
+        result.removed += len(ids)
+
+
+def _remove(target: Target, ids: list[bytes], lease: str) -> None:
+    target.delete(ids, check_lease(target.db, lease))
+
+
+def _name_strangers(target: Target, keys: HashFile, most: int) -> TableResult:
+    found = TableResult(target.collection.name)
+    for ids in _strangers(target, keys):
+        extras = [Difference("extra", key) for key in ids]
+        found.add(TableResult(found.collection, extra=len(ids), differences=extras), most)
+    return found
 
 
 def _strangers(target: Target, keys: HashFile) -> Iterator[list[bytes]]:

@@ -3,28 +3,30 @@
 MongoDB's writers are shut out before the source's fence comes down, and stay shut out.
 """
 
-import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from qmigrate.catalog.layout import layouts_of
-from qmigrate.errors import AccessDenied, CheckFailed, Unsafe
+from qmigrate.catalog.layout import Layout, layouts_of
+from qmigrate.errors import AccessDenied, CheckFailed, QmigrateError, Unsafe
 from qmigrate.plan.model import Plan
-from qmigrate.runtime.bootstrap import go_live, stop_ttl
-from qmigrate.runtime.client import MAJORITY, Database
+from qmigrate.runtime.bootstrap import go_live
 from qmigrate.runtime.counters import read_counters
+from qmigrate.runtime.expiry import read_lifetimes
 from qmigrate.runtime.phase import Phase, require_plan
-from qmigrate.runtime.queue.handover import Handover
-from qmigrate.runtime.schema import may_modify_collections, overlapped
-from qmigrate.runtime.sweep import finish_deletes
-from qmigrate.runtime.target import PHASE_SECONDS
-from qmigrate.runtime.validators import REJECT_ALL, validator_of
+from qmigrate.runtime.schema import may_modify_collections
+from qmigrate.source.live import Edit, Fence
 from qmigrate.transfer.compare import compare_expiring
 from qmigrate.transfer.copy import stop_feed
 from qmigrate.transfer.edits import MISFITS, edits_for
+from qmigrate.transfer.failover import target_errors, through_failover
 from qmigrate.transfer.move import Move, listing
 from qmigrate.transfer.mover import FOLLOW, LeaseTaken, Mover, hold_lease
 from qmigrate.transfer.results import TableResult
+from qmigrate.transfer.shutting import shut_writers_out
 from qmigrate.transfer.tampering import digest_records, stored_digests
+
+# What the record's `decided` says comes next. From then on, SQL may be at work again.
+_LIFT, _COMMIT = "lift", "commit"
 
 
 @dataclass
@@ -42,11 +44,13 @@ def rollback(
         move.require_same_source(mover.record)
         returned = Returned(mover.phase)
         with move.source.fence(mover.record["id"], mover.record["term"]) as fence:
-            fence.state()  # refuses a source that is fenced for another target
-            if mover.phase in (Phase.LIVE, Phase.RETURNING) and not _is_decided(move, mover):
-                returned.changes = _Return(
-                    move, mover, write_back, wait_seconds, lock_seconds
-                ).run()
+            is_open = fence.state() == "open"  # refuses a fence that is another target's
+            # A write-back lifts the fence as it commits, and must never run over newer work.
+            decided = mover.record.get("decided")
+            is_decided = decided == _LIFT or (decided == _COMMIT and is_open)
+            if mover.phase is Phase.LIVE or (mover.phase is Phase.RETURNING and not is_decided):
+                steps = _Return(move, mover, fence, write_back, wait_seconds, lock_seconds)
+                returned.changes = steps.run()
             fence.lift(lock_seconds)
         stop_feed(move, mover)
         if mover.phase is Phase.RETURNING:
@@ -57,70 +61,73 @@ def rollback(
         return returned
 
 
-def _is_decided(move: Move, mover: Mover) -> bool:
-    """Whether an earlier run got so far that SQL may be at work again, and must not be written."""
-    decided = mover.record.get("decided")
-    return decided is not None and (not decided or move.source.was_committed(decided["receipt"]))
-
-
 class _Return:
     def __init__(
-        self, move: Move, mover: Mover, write_back: bool, wait_seconds: float, lock_seconds: float
+        self,
+        move: Move,
+        mover: Mover,
+        fence: Fence,
+        write_back: bool,
+        wait_seconds: float,
+        lock_seconds: float,
     ) -> None:
-        self._move, self._mover, self._write_back = move, mover, write_back
+        self._move, self._mover, self._fence, self._write_back = move, mover, fence, write_back
         self._wait_seconds, self._lock_seconds = wait_seconds, lock_seconds
         self._plan: Plan = move.given or move.stored or require_plan(move.db, None)
+        self._decided = False
 
     def run(self) -> list[TableResult]:
-        db, mover = self._move.db, self._mover
-        if not may_modify_collections(db):
-            raise AccessDenied(
-                "Shutting MongoDB's writers out needs collMod. Use a user who has dbAdmin."
-            )
+        mover = self._mover
+        self._check()
         if not self._write_back and mover.phase is Phase.LIVE:
             self._bring_back(rehearse=True)  # a refusal need not disturb the workers
-        mover.update(phase=Phase.RETURNING, decided=None)
         try:
-            self._stop_writers()
+            shut_writers_out(mover, self._plan, self._wait_seconds)
             return self._bring_back(rehearse=False)
         except LeaseTaken:
             raise
-        except (CheckFailed, Unsafe, KeyboardInterrupt):
-            if "decided" not in mover.record:  # SQL is untouched, so MongoDB goes on as the owner
-                mover.update(phase=Phase.LIVE)
-                go_live(db, self._plan)
+        except BaseException:
+            if not self._decided:
+                self._resume()
             raise
 
-    def _stop_writers(self) -> None:
-        db, plan = self._move.db, self._plan
-        queues = [Handover(db, plan, name) for name in plan.queues]
-        time.sleep(2 * PHASE_SECONDS)  # a worker may still trust the phase that it last read
-        deadline = time.monotonic() + self._wait_seconds
-        stop_ttl(db, plan)
-        while True:
-            if not any(queue.count_running() for queue in queues):
-                finish_deletes(db, plan)
-                _set_validators(db, plan, shut=True)
-                if not any(queue.count_running() for queue in queues):
-                    return
-            # A claim slipped in, or an earlier run shut the door on a running job.
-            _set_validators(db, plan, shut=False)
-            if time.monotonic() > deadline:
-                keys = [
-                    f"{name}: keys {', '.join(map(str, q.running_keys()))}"
-                    for name, q in zip(plan.queues, queues, strict=True)
-                    if q.count_running()
-                ]
-                raise Unsafe(
-                    listing("Jobs are still running in MongoDB:", keys)
-                    + "\nLet them finish, or raise --wait-timeout."
-                )
-            time.sleep(0.1)
-            for queue in queues:
-                queue.reap()
+    def _check(self) -> None:
+        move = self._move
+        if not may_modify_collections(move.db):
+            raise AccessDenied(
+                "Shutting MongoDB's writers out needs collMod. Use a user who has dbAdmin."
+            )
+        # Or rows that were never copied, or have expired, would pass for deleted ones.
+        move.require_same_mapping("Give that plan with --plan, or none: the target stores it.")
+        planned = {(name, rule) for name, c in self._plan.collections.items() for rule in c.ttl}
+        if unknown := [
+            f"{name}: {rule}"
+            for (name, rule), seconds in read_lifetimes(move.db).items()
+            if seconds is not None and (name, rule) not in planned
+        ]:
+            heading = "These TTL rules are in force, but not in the plan:"
+            raise Unsafe(f"{listing(heading, unknown)}\nGive the application's plan with --plan.")
+        fenced = "unfenced" not in self._mover.record
+        if self._write_back and fenced and self._fence.state() != "closed":
+            raise Unsafe(
+                "The cutover's fence is gone, so SQL may have changed too, and --write-back "
+                "would undo that. Check the source's URL; `qmigrate compare` names the rows."
+            )
+
+    def _resume(self) -> None:
+        """SQL is untouched, so MongoDB goes on as the owner."""
+        move, mover = self._move, self._mover
+        try:
+            with move.source.errors(), target_errors():
+                mover.update(phase=Phase.LIVE, decided=None, draining=None)
+                through_failover()(go_live, move.db, self._plan)
+                if "unfenced" in mover.record:
+                    self._fence.lift(self._lock_seconds)  # a write-back's bare record
+        except QmigrateError:
+            move.progress.step("Neither side may be working now. Run `qmigrate rollback` again.")
 
     def _bring_back(self, *, rehearse: bool) -> list[TableResult]:
-        move, mover = self._move, self._mover
+        move = self._move
         with move.source.snapshot(self._plan.source) as snapshot:
             plan = move.plan_to_check(snapshot.catalog)
             layouts = layouts_of(snapshot.catalog, plan)
@@ -139,26 +146,38 @@ class _Return:
             edits = edits_for(move, snapshot, layouts, results) if changed else iter(())
         if rehearse:
             return results
-        if not self._write_back:
-            mover.update(decided={})
-            return results
+        if self._write_back:
+            self._write(layouts, edits, check_counts=bool(changed))
+        else:
+            self._decide(_LIFT)
+        return results
+
+    def _write(self, layouts: list[Layout], edits: Iterable[Edit], *, check_counts: bool) -> None:
+        move, record = self._move, self._mover.record
+        counters = read_counters(move.db)
+        counts = [
+            (layout, through_failover()(move.setting.target(layout).count))
+            for layout in (layouts if check_counts else ())
+        ]
         with move.source.write_back(
-            mover.record["id"], mover.record["term"], layouts, self._lock_seconds
+            record["id"], record["term"], layouts, self._lock_seconds
         ) as writer:
             if failures := writer.apply(edits):
                 raise CheckFailed(
                     listing(MISFITS, (f"{table}, key {key}: {why}" for table, key, why in failures))
                 )
-            for layout in layouts if changed else ():
-                if writer.count(layout) < move.setting.target(layout).count():
+            for layout, count in counts:
+                if writer.count(layout) < count:
                     raise CheckFailed(
                         f"A cascade in SQL would remove rows that {layout.name} still holds, so "
-                        f"nothing "
-                        "was changed. `qmigrate verify --data` names such orphans."
+                        "nothing was changed. `qmigrate verify --data` names such orphans."
                     )
-            writer.advance_sequences(read_counters(move.db))
-            mover.update(decided={"receipt": writer.receipt})
-        return results
+            writer.advance_sequences(counters)
+            self._decide(_COMMIT)
+
+    def _decide(self, step: str) -> None:
+        self._mover.update(decided=step)
+        self._decided = True
 
     def _source_moved_on(self, results: list[TableResult]) -> bool:
         """Without a fence SQL may have changed too, and its changes must not be undone."""
@@ -168,8 +187,8 @@ class _Return:
         if stored_digests(self._move.db, [each["collection"] for each in at_cutover]) != at_cutover:
             raise Unsafe(
                 "The source was not fenced, and both sides have changed since the cutover, so "
-                "neither "
-                "can be brought level with the other. After a rehearsal, drop the MongoDB database."
+                "neither can be brought level with the other. After a rehearsal, drop the MongoDB "
+                "database."
             )
         return True
 
@@ -177,20 +196,3 @@ class _Return:
 def _changes(result: TableResult) -> str:
     counts = f"{result.extra:,} inserted, {result.different:,} updated, {result.missing:,} deleted"
     return f"{result.collection}: {counts}"
-
-
-def _set_validators(db: Database, plan: Plan, *, shut: bool) -> None:
-    existing = set(db.list_collection_names()) & plan.collections.keys()
-
-    def change(name: str) -> None:
-        validator = REJECT_ALL if shut else validator_of(plan.collections[name])
-        db.command(
-            "collMod",
-            name,
-            validator=validator,
-            validationLevel="strict",
-            validationAction="error",
-            writeConcern=MAJORITY.document,
-        )
-
-    overlapped(change, [name for name in existing if plan.collections[name].table])

@@ -6,9 +6,10 @@ from qmigrate.errors import Unsafe
 from qmigrate.runtime.client import Database, Document
 from qmigrate.runtime.schema import overlapped
 from qmigrate.transfer.digest import Digest
+from qmigrate.transfer.failover import through_failover
 from qmigrate.transfer.move import listing
 from qmigrate.transfer.results import TableResult
-from qmigrate.transfer.target import Target, through_failover
+from qmigrate.transfer.target import Target
 
 
 def digest_records(results: Iterable[TableResult]) -> list[Document]:

@@ -7,35 +7,18 @@ from typing import Any
 
 from bson.raw_bson import RawBSONDocument
 from pymongo import errors
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from qmigrate.codec.elements import ARRAY, DOCUMENT, ID, split_documents, wrap
 from qmigrate.runtime.client import MAJORITY, Database, Document
+from qmigrate.transfer.failover import PASSING_CODES, answered, confirmed, is_passing
 
 _IDS_AT_ONCE = 20_000
 _READ_AT_ONCE = 20_000
-# The primary stepped down, is shutting down, or cannot be reached by a router.
-_FAILOVER_CODES = {6, 7, 89, 91, 133, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436}
-_CURSOR_LOST_CODES = {43, 175, 237}
-
-
-def is_passing(error: BaseException) -> bool:
-    if isinstance(error, errors.OperationFailure):
-        return error.code in _FAILOVER_CODES | _CURSOR_LOST_CODES
-    return isinstance(error, errors.AutoReconnect)
-
-
-def through_failover() -> Retrying:
-    """For work that is safe to repeat."""
-    return Retrying(
-        retry=retry_if_exception(is_passing),
-        stop=stop_after_delay(25),
-        wait=wait_exponential(0.05, max=1),
-        reraise=True,
-    )
 
 
 class Target:
+    """A `permit` comes from `check_lease`. The server refuses a write that outlives it."""
+
     def __init__(self, db: Database, name: str) -> None:
         self.db, self.collection = db, db[name]
 
@@ -44,28 +27,43 @@ class Target:
         if not documents:
             return []
         # insert_many would spend more time on each document than the encoder does.
-        reply = self.db.command(
-            {
-                "insert": self.collection.name,
-                "documents": list(map(_Raw, documents)),
-                "ordered": False,
-                "writeConcern": MAJORITY.document,
-            }
-        )
-        if failure := reply.get("writeConcernError"):
-            raise errors.WriteConcernError("not on a majority", failure["code"], failure)
+        command = {"insert": self.collection.name, "documents": list(map(_Raw, documents))}
+        reply = self._write(command | {"ordered": False})
         failures: list[Document] = reply.get("writeErrors", [])
         for failure in failures:
-            if failure["code"] in _FAILOVER_CODES:
-                raise errors.WriteError("the primary changed", failure["code"])
+            if failure["code"] in PASSING_CODES:
+                raise errors.WriteError("the write was interrupted", failure["code"])
         return failures
 
-    def fetch(self, ids: list[bytes]) -> list[bytes]:
-        return list(chain.from_iterable(self.scan(_with_ids(ids)))) if ids else []
+    def add(self, documents: list[bytes], permit: Document) -> bool:
+        """As `insert`, which can carry no permit. False if any was refused; some may be there."""
+        if not documents:
+            return True
+        pipeline = [
+            {"$documents": {"$literal": list(map(_Raw, documents))}},
+            {"$match": permit},
+            {"$merge": {"into": self.collection.name, "whenMatched": "fail"}},
+        ]
+        try:
+            self._write({"aggregate": 1, "pipeline": pipeline, "cursor": {}})
+        except (errors.OperationFailure, errors.DocumentTooLarge) as error:
+            if is_passing(error):
+                raise
+            return False
+        return True
 
-    def delete(self, ids: list[bytes]) -> None:
+    def fetch(self, ids: list[bytes]) -> list[bytes]:
+        with answered():
+            return list(chain.from_iterable(self.scan(_with_ids(ids)))) if ids else []
+
+    def delete(self, ids: list[bytes], permit: Document) -> None:
         for start in range(0, len(ids), _IDS_AT_ONCE):
-            self.collection.delete_many(_with_ids(ids[start : start + _IDS_AT_ONCE]))
+            with answered():
+                some = _with_ids(ids[start : start + _IDS_AT_ONCE])
+                self.collection.delete_many({"$and": [some, permit]})
+
+    def clear(self, permit: Document) -> None:
+        self.collection.delete_many(permit)
 
     def scan(self, query: Any = None, projection: Document | None = None) -> Iterator[list[bytes]]:
         with self.collection.find_raw_batches(
@@ -92,6 +90,10 @@ class Target:
         # Without collMod the validator stays, and the rows that it rejects are refused by name.
         with suppress(errors.OperationFailure):
             self.db.command("collMod", self.collection.name, validator={})
+
+    def _write(self, command: Document) -> Document:
+        with answered():
+            return confirmed(self.db.command(command | {"writeConcern": MAJORITY.document}))
 
 
 class _Raw(RawBSONDocument):

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,12 +10,12 @@ from typing import Literal
 
 from qmigrate.catalog.layout import Layout
 from qmigrate.codec.encoder import Batch, encode_rows
-from qmigrate.runtime.client import Database, connect_database, mongo_errors
+from qmigrate.runtime.client import Database, connect_database
 from qmigrate.source.interface import SharedSnapshot
 from qmigrate.source.slices import Span
 from qmigrate.transfer.agreement import compare_batch, tally, write_batch
 from qmigrate.transfer.digest import Hashes, content_hashes, hashes_of
-from qmigrate.transfer.mover import check_lease
+from qmigrate.transfer.failover import target_errors
 from qmigrate.transfer.results import MAX_NAMED, TableResult
 from qmigrate.transfer.target import Target
 
@@ -38,7 +39,7 @@ class Task:
     action: Literal["write", "compare", "screen"]
     snapshot: SharedSnapshot
     pieces: list[Piece]
-    lease: str | None = None  # the mover's token
+    lease: str = ""  # the mover's token
     rows_per_second: float | None = None
     most_differences: int = MAX_NAMED
     expiring: bool = False  # whether TTL has been at work
@@ -54,7 +55,11 @@ def batch_rows(layout: Layout) -> int:
     return min(_BATCH_ROWS, _NAME_BYTES // sum((len(s.field) + 2 for s in layout.slots), 1))
 
 
-def run_task(task: Task, db: Database | None) -> list[Outcome]:
+def run_task(
+    task: Task,
+    db: Database | None,
+    admit: Callable[[Piece, Batch], Batch] = lambda _, batch: batch,
+) -> list[Outcome]:
     """An outcome for each piece."""
     outcomes = [Outcome(TableResult(piece.layout.name)) for piece in task.pieces]
     in_flight: deque[tuple[Outcome, int, Future[TableResult]]] = deque()
@@ -70,7 +75,7 @@ def run_task(task: Task, db: Database | None) -> list[Outcome]:
             for rows in reader.read(
                 piece.layout, piece.span, min(most, int(rate / 4) + 1) if rate else most
             ):
-                batch = encode_rows(piece.layout, rows)
+                batch = admit(piece, encode_rows(piece.layout, rows))
                 if task.action != "screen" and not piece.onto_nothing:
                     keyed = bool(piece.layout.collection.key)
                     outcome.hashes.append(
@@ -93,7 +98,7 @@ def run_task(task: Task, db: Database | None) -> list[Outcome]:
 
 def run_task_elsewhere(task: Task, target_url: str | None) -> list[Outcome]:
     """In another process. Errors are translated here: a driver's own can quote a row."""
-    with mongo_errors():
+    with target_errors():
         return run_task(task, _database(target_url) if target_url else None)
 
 
@@ -107,5 +112,4 @@ def _settle(task: Task, db: Database | None, piece: Piece, batch: Batch) -> Tabl
     target = Target(db, layout.name)
     if task.action == "compare":
         return compare_batch(target, layout, batch, expiring=task.expiring)
-    check_lease(db, task.lease)
-    return write_batch(target, layout, batch, onto_nothing=piece.onto_nothing)
+    return write_batch(target, layout, batch, task.lease, onto_nothing=piece.onto_nothing)

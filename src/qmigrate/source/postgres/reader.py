@@ -17,11 +17,9 @@ from qmigrate.source.postgres.connection import (
     postgres_errors,
     translate_error,
 )
-from qmigrate.source.postgres.select import literal, select_slice
+from qmigrate.source.postgres.select import select_slice
 from qmigrate.source.postgres.wire import flush, next_result, receive
 from qmigrate.source.slices import Key, Slice
-
-BEGIN_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 
 # Users' conditions, and operators such as citext's, need more than pg_catalog.
 USERS_SEARCH_PATH = """
@@ -44,14 +42,13 @@ class ExportedSnapshot:
     def open(self) -> Iterator["PostgresReader"]:
         with postgres_errors(), closing(connect(self.conninfo)) as connection:
             try:
-                connection.execute(
-                    f"{BEGIN_SNAPSHOT}; SET TRANSACTION SNAPSHOT {literal(self.name)};"
-                    + USERS_SEARCH_PATH
-                )
+                connection.begin_snapshot(self.name)
+                connection.execute(USERS_SEARCH_PATH)
             except (psycopg.errors.InvalidParameterValue, psycopg.errors.UndefinedObject):
                 raise Unreachable(
-                    "The snapshot is gone: PostgreSQL restarted, or the URL leads to more than "
-                    "one server. Connect to one server, and run the command again."
+                    "The snapshot is gone: PostgreSQL restarted, a pooler ended its transaction, "
+                    "or the URL leads to more than one server. Connect straight to one server, "
+                    "and run the command again."
                 ) from None
             yield PostgresReader(connection, self.renamed)
 
@@ -92,8 +89,8 @@ class PostgresReader:
         pgconn = self._connection.pgconn
         # The extended protocol takes one statement only, whatever a plan's condition holds.
         pgconn.send_query_params(statement.encode(), None)
-        flush(pgconn)
-        next_result(pgconn)
+        flush(self._connection)
+        next_result(self._connection)
         buffer, starts, next_message = bytearray(), [_HEADER_BYTES], pgconn.get_copy_data
         while True:
             size, message = next_message(1)
@@ -105,10 +102,10 @@ class PostgresReader:
                 buffer += message
                 starts.append(len(buffer))
             elif size == 0:
-                receive(pgconn)
+                receive(self._connection)
             else:
                 break
-        while next_result(pgconn):
+        while next_result(self._connection):
             pass
         if starts[:-2]:
             yield Rows(bytes(buffer), starts[:-2], self._checked)

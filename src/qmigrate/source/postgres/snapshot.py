@@ -11,8 +11,8 @@ from qmigrate.plan.model import Selection
 from qmigrate.source.postgres.catalog import read_catalog
 from qmigrate.source.postgres.connection import Connection, connect, reflecting
 from qmigrate.source.postgres.fence_record import FenceRecord, read_fence
-from qmigrate.source.postgres.reader import BEGIN_SNAPSHOT, ExportedSnapshot
-from qmigrate.source.postgres.select import literal, present_name
+from qmigrate.source.postgres.reader import ExportedSnapshot
+from qmigrate.source.postgres.select import present_name
 from qmigrate.source.slices import Span
 
 _LEAVES = """
@@ -55,11 +55,13 @@ def take_snapshot(
     conninfo: str, selection: Selection, exported: str | None = None
 ) -> Iterator[PostgresSnapshot]:
     with closing(connect(conninfo)) as connection, reflecting(connection) as wrapped:
-        adopt = f"; SET TRANSACTION SNAPSHOT {literal(exported)}" if exported else ""
-        connection.execute(BEGIN_SNAPSHOT + adopt)
+        connection.begin_snapshot(exported)
         fence = read_fence(connection)
         catalog = read_catalog(wrapped, fence.present_names(selection) if fence else selection)
         yield PostgresSnapshot(connection, conninfo, catalog, fence)
+        # Readers outlive a holder that was cut off, but its locks do not: a table may have been
+        # truncated since, and read as empty.
+        connection.execute("SELECT")
 
 
 def _hold(

@@ -8,16 +8,18 @@ from contextlib import contextmanager
 
 import psycopg
 
+from qmigrate.errors import LockBusy
 from qmigrate.source.live import Changes
 from qmigrate.source.postgres.connection import Connection
 from qmigrate.source.postgres.fence_record import renamed_tables
 from qmigrate.source.postgres.pgoutput import Decoder, Followed
-from qmigrate.source.postgres.reader import BEGIN_SNAPSHOT, USERS_SEARCH_PATH, PostgresReader
+from qmigrate.source.postgres.reader import USERS_SEARCH_PATH, PostgresReader
 from qmigrate.source.postgres.wire import flush, next_result, receive, send
 
 _KEYS_AT_ONCE = 5_000
 _DATA, _KEEPALIVE = b"wk"
 _DATA_HEADER = 25
+_UNSEEN_SECONDS = 10
 
 # By oid and without names, so that a fence's renaming leaves it alone.
 _FINGERPRINT = """
@@ -54,23 +56,23 @@ class PostgresStream:
         name: str,
         followed: Mapping[int, Followed],
     ) -> None:
-        self._connection, self._pgconn, self._name = connection, sender.pgconn, name
+        self._connection, self._sender, self._name = connection, sender, name
         self._followed = followed
         self._decoder = Decoder(followed)
         self._confirmed = 0
         # A marker must be flushed to be sent, and need wait for no standby.
-        connection.execute("SET synchronous_commit = local")
+        connection.pin(synchronous_commit="local")
         release_slot(connection, name)
         # Nothing is read while a truncated table is copied again, however long that takes.
         sender.execute("SET wal_sender_timeout = 0")
         if sender.info.parameter_status("server_encoding") == "SQL_ASCII":
             sender.execute("SET client_encoding = SQL_ASCII")
-        self._pgconn.send_query(
+        sender.pgconn.send_query(
             f"START_REPLICATION SLOT {name} LOGICAL 0/0"
             f" (proto_version '1', publication_names '{name}', messages 'true')".encode()
         )
-        flush(self._pgconn)
-        next_result(self._pgconn)
+        flush(self._sender)
+        next_result(self._sender)
 
     def drain(self) -> Iterator[Changes]:
         # Silence proves nothing: a commit may not be flushed yet. A marker comes after them all.
@@ -79,11 +81,11 @@ class PostgresStream:
             "SELECT pg_logical_emit_message(true, 'qmigrate', %s::text)", [marker]
         )
         while decoder.marker != marker.encode():
-            size, message = self._pgconn.get_copy_data(1)
+            size, message = self._sender.pgconn.get_copy_data(1)
             if size == 0:
-                receive(self._pgconn)
+                receive(self._sender)
             elif size < 0:
-                next_result(self._pgconn)
+                next_result(self._sender)
                 raise psycopg.OperationalError("it ended the change feed")
             elif message[0] == _DATA:
                 decoder.feed(bytes(message[_DATA_HEADER:]))
@@ -96,8 +98,14 @@ class PostgresStream:
     @contextmanager
     def reader_for(self, changes: Changes) -> Iterator[PostgresReader]:
         # A commit is decoded before it is visible, for as long as it waits for a standby.
+        deadline = time.monotonic() + _UNSEEN_SECONDS
         while not self._begin_seeing(changes.transactions):
             self._connection.execute("ROLLBACK")
+            if time.monotonic() > deadline:
+                raise LockBusy(
+                    "A commit in PostgreSQL is waiting for a synchronous standby. Bring that "
+                    "back, and run the command again."
+                )
             time.sleep(0.005)
         renamed = renamed_tables(self._connection)
         self._connection.execute(USERS_SEARCH_PATH)
@@ -129,7 +137,7 @@ class PostgresStream:
         return int(retained)
 
     def _begin_seeing(self, transactions: set[int]) -> bool:
-        self._connection.execute(BEGIN_SNAPSHOT)
+        self._connection.begin_snapshot()
         ((snapshot,),) = self._connection.execute("SELECT pg_current_snapshot()::text")
         _, first_unseen, running = snapshot.split(":")
         # The feed's ids are the low 32 bits of the snapshot's, and wrap around.
@@ -140,4 +148,4 @@ class PostgresStream:
         )
 
     def _report(self) -> None:
-        send(self._pgconn, struct.pack(">cQQQq?", b"r", *[self._confirmed] * 3, 0, False))
+        send(self._sender, struct.pack(">cQQQq?", b"r", *[self._confirmed] * 3, 0, False))

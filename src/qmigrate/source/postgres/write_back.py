@@ -14,6 +14,13 @@ from qmigrate.source.postgres.select import leaf_name, quote, relation, typed
 _ACTIONS = ("delete", "update", "insert")  # the order in which unique values come free
 _ENABLE = {"O": "ENABLE", "A": "ENABLE ALWAYS", "R": "ENABLE REPLICA"}
 _MOST_FAILURES = 200  # past this, looking for more takes long and tells nothing new
+# The parsers of some types, such as tsvector and hstore, raise syntax or internal errors.
+_ABOUT_A_VALUE = (
+    psycopg.DataError,
+    psycopg.IntegrityError,
+    psycopg.ProgrammingError,
+    psycopg.InternalError,
+)
 
 _STAGE = """
     CREATE TEMPORARY TABLE _qmigrate_edits (
@@ -32,7 +39,6 @@ _TRIGGERS = """
 class PostgresWriteBack:
     def __init__(self, fence: PostgresFence) -> None:
         self._fence, self._connection = fence, fence.connection
-        ((self.receipt,),) = self._connection.execute("SELECT pg_current_xact_id()::text")
 
     def apply(self, edits: Iterable[Edit]) -> list[tuple[str, str, str]]:
         steps = self._stage(edits)
@@ -112,7 +118,9 @@ class PostgresWriteBack:
                 if done == len(numbers):
                     return None
                 raise psycopg.Rollback
-        except (psycopg.DataError, psycopg.IntegrityError) as error:
+        except psycopg.errors.InsufficientPrivilege:
+            raise
+        except _ABOUT_A_VALUE as error:
             rule = error.diag.constraint_name or error.diag.column_name  # the message quotes values
             return f"{type(error).__name__} on {rule}" if rule else type(error).__name__
         return "its row is gone"
@@ -170,7 +178,11 @@ def writing_back(
     fence: PostgresFence, layouts: list[Layout], patience: float
 ) -> Iterator[PostgresWriteBack]:
     connection = fence.connection
+    with fence.locked({}, patience):
+        pass  # with no fence this leaves a bare record, whose going shows the commit
     with fence.lifted(layouts, patience):
+        # It waits for MongoDB between statements, perhaps through an election.
+        connection.execute("SET LOCAL idle_in_transaction_session_timeout = '2min'")
         # Not session_replication_role, which would turn foreign keys off too.
         triggers = connection.execute(
             _TRIGGERS, [[each.oid for each in fence.members(layouts)]]
