@@ -81,7 +81,11 @@ def with_stored_id(write, rows, db):
     return kind, table, key, values | {"id": new}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("new_either", "seed"),
+    [("postgres", seed) for seed in SEEDS] + [("mysql", seed) for seed in SEEDS[::2]],
+    indirect=["new_either"],
+)
 def test_sql_and_the_store_agree(seed, dialect, source, target, target_url):
     random = Random(seed)
     tables, statements = random_schema(random, dialect)
