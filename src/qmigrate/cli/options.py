@@ -33,6 +33,10 @@ MaxRate = Annotated[
     float | None,
     typer.Option(min=1, metavar="ROWS", help="Read at most this many rows a second."),
 ]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Run the slices on this Dask cluster: tcp://HOST:PORT."),
+]
 WaitTimeout = Annotated[
     float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for running jobs.")
 ]

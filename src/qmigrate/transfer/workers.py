@@ -1,4 +1,4 @@
-"""Where a pass's tasks run: in this process, or in worker processes that cannot outlive it."""
+"""Where a pass's tasks run: in this process, in processes that cannot outlive it, or on Dask."""
 
 import gc
 import multiprocessing
@@ -6,17 +6,9 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    BrokenExecutor,
-    Executor,
-    Future,
-    ProcessPoolExecutor,
-    wait,
-)
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from multiprocessing.synchronize import Barrier
 
 import psutil
@@ -24,10 +16,12 @@ import psutil
 from qmigrate.errors import AccessDenied, LockBusy, QmigrateError
 from qmigrate.runtime.client import Database
 from qmigrate.source.interface import GatheredSnapshot
+from qmigrate.transfer.dispatch import as_finished
 from qmigrate.transfer.tasks import Outcome, Task, run_task, run_task_elsewhere
 
 _WORTH_PROCESSES = 24 * 1024 * 1024  # below this, starting them takes longer than the work
 _MOST_BY_DEFAULT = 8  # each holds a connection to a production source
+_MOST_ON_DASK = 32
 
 _everyone: Barrier  # in a worker process
 
@@ -38,6 +32,17 @@ class Effort:
 
     workers: int | None = None
     max_rate: float | None = None  # rows a second
+    scheduler: str | None = None  # a Dask cluster's address
+
+    @classmethod
+    def of(cls, workers: int | None, max_rate: float | None, scheduler: str | None) -> "Effort":
+        """Checks the cluster, if there is one, before anything has changed."""
+        if not (scheduler := scheduler and scheduler.strip()):
+            return cls(workers, max_rate)
+        from qmigrate.transfer.dask_cluster import count_threads  # an extra
+
+        threads = count_threads(scheduler)
+        return cls(workers or min(threads, _MOST_ON_DASK), max_rate, scheduler)
 
     def workers_for(self, size: int) -> int:
         if self.workers:
@@ -52,28 +57,24 @@ def run_tasks(
     db: Database | None,
     target_url: str | None,
     say: Callable[[str], None],
+    scheduler: str | None = None,
 ) -> Generator[tuple[Task, list[Outcome]], None, None]:
     """Each task with its outcomes, as they finish."""
+    if scheduler:
+        from qmigrate.transfer.dask_cluster import run_on_dask
+
+        yield from run_on_dask(scheduler, tasks, workers, target_url)
+        return
     if workers > 1 and tasks:
         with _processes(workers) as executor:
             if _gathered(executor, workers, tasks[0].snapshot, say):
-                yield from _run_on(executor, workers, tasks, target_url)
+                yield from as_finished(
+                    lambda task: executor.submit(run_task_elsewhere, task, target_url),
+                    tasks,
+                    2 * workers,
+                )
                 return
     yield from ((task, run_task(task, db)) for task in tasks)
-
-
-def _run_on(
-    executor: Executor, workers: int, tasks: list[Task], target_url: str | None
-) -> Iterator[tuple[Task, list[Outcome]]]:
-    waiting = iter(tasks)
-    running: dict[Future[list[Outcome]], Task] = {}
-    while True:
-        for task in islice(waiting, 2 * workers - len(running)):
-            running[executor.submit(run_task_elsewhere, task, target_url)] = task
-        if not running:
-            return
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
-            yield running.pop(future), future.result()
 
 
 def _gathered(

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from qmigrate.cli.options import Json, MaxRate, PlanFile, SourceUrl, TargetUrl, Workers
+from qmigrate.cli.options import Json, MaxRate, PlanFile, Scheduler, SourceUrl, TargetUrl, Workers
 from qmigrate.cli.output import print_json, say
 from qmigrate.errors import CheckFailed
 
@@ -13,6 +13,7 @@ def compare(
     plan: PlanFile = None,
     workers: Workers = None,
     max_rate: MaxRate = None,
+    scheduler: Scheduler = None,
     deep: Annotated[
         bool,
         typer.Option("--deep", help="Also decode every document, and let the source judge it."),
@@ -26,7 +27,10 @@ def compare(
     from qmigrate.transfer.move import open_move
     from qmigrate.transfer.workers import Effort
 
-    with open_move(source, target, plan, Effort(workers, max_rate), ShownProgress()) as move:
+    effort = Effort.of(workers, max_rate, scheduler)
+    with open_move(source, target, plan, effort, ShownProgress()) as move:
+        if effort.scheduler:
+            move.source.require("--scheduler")
         tables = compare_rows(move, deep=deep)
     result = tables_json(tables, COMPARE_COUNTS)
     if not json:

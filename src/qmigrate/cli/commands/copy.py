@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from qmigrate.cli.options import Json, MaxRate, PlanFile, SourceUrl, TargetUrl, Workers
+from qmigrate.cli.options import Json, MaxRate, PlanFile, Scheduler, SourceUrl, TargetUrl, Workers
 from qmigrate.cli.output import print_json, say
 from qmigrate.errors import CheckFailed
 
@@ -19,6 +19,7 @@ def copy(
     plan: PlanFile = None,
     workers: Workers = None,
     max_rate: MaxRate = None,
+    scheduler: Scheduler = None,
     follow: Annotated[
         bool,
         typer.Option("--follow", help="Then keep the target level, until a cutover takes over."),
@@ -45,7 +46,10 @@ def copy(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
 
-    with open_move(source, target, plan, Effort(workers, max_rate), ShownProgress()) as move:
+    effort = Effort.of(workers, max_rate, scheduler)
+    with open_move(source, target, plan, effort, ShownProgress()) as move:
+        if effort.scheduler:
+            move.source.require("--scheduler")
         if not follow:
             result |= _report(
                 copy_rows(move, overwrite=overwrite), time.monotonic() - started, json
