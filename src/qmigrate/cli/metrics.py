@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from qmigrate.cli.output import plain
 from qmigrate.runtime.phase import Phase
 from qmigrate.runtime.status import Status
 
@@ -66,5 +67,5 @@ def _gauge(
     family = GaugeMetricFamily(f"qmigrate_{name}", text, labels=labels)
     for values, value in samples:
         if value is not None:
-            family.add_metric(values, value)
+            family.add_metric([plain(each).plain for each in values], value)
     return family

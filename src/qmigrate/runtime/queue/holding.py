@@ -54,9 +54,9 @@ class Holding:
         elif error is None:
             self._done.setdefault(job.token, []).append(job)
         else:
-            text = describe(error)
-            log.warning("%s: job %r failed: %s", self._queue.name, job.id, text, exc_info=error)
-            self._failed.setdefault((job.token, text), []).append(job)
+            kind = type(error).__name__  # its text can quote the job, and goes only into the job
+            log.warning("%s: job %r failed: %s", self._queue.name, job.id, kind, exc_info=error)
+            self._failed.setdefault((job.token, describe(error)), []).append(job)
 
     def hand_back(self, jobs: Iterable[Job]) -> None:
         for job in jobs:

@@ -10,8 +10,6 @@ from psycopg.rows import TupleRow
 
 from qmigrate.errors import UsageError
 from qmigrate.source.postgres.failures import PAST_THE_POOLER
-from qmigrate.source.postgres.failures import postgres_errors as postgres_errors
-from qmigrate.source.postgres.failures import translate_error as translate_error
 from qmigrate.source.postgres.wire import watched
 
 if TYPE_CHECKING:
