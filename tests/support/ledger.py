@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import psycopg
 import pymysql
@@ -43,9 +44,21 @@ MYSQL_SCHEMA = """
 """
 
 
-def claim(source):
+def reconnecting(url, work):
+    """Call `work` with a connection, and with a new one each time that PostgreSQL has restarted."""
+    while True:
+        try:
+            with connected(url) as connection:
+                return work(connection)
+        except psycopg.OperationalError as error:
+            if error.sqlstate and not error.sqlstate.startswith("57P"):
+                raise
+            time.sleep(0.05)
+
+
+def claim(source, worker):
     if source.engine == "postgres":
-        return source.rows(CLAIM)
+        return source.rows(CLAIM.replace("'sql'", "%s"), [worker])
     try:
         jobs = source.rows(
             "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN; SELECT id, ticket FROM jobs"
@@ -62,18 +75,18 @@ def claim(source):
 class Ledger:
     """Producers and workers on both sides, all the time. Each side works only while it may."""
 
-    def __init__(self, source_url, target):
+    def __init__(self, source_url, target, pace=0.02):
         self.acknowledged = set()
         self.runs = {"sql": Counter(), "mongodb": Counter()}
-        self._source_url, self._target = source_url, target
+        self._source_url, self._target, self._pace = source_url, target, pace
         self._tickets = itertools.count()
         self._no_more_jobs, self._stop = threading.Event(), threading.Event()
         self._threads, self._failures = [], []
 
     def __enter__(self):
-        self._producers = [self._spawn(self._produce_in_sql)]
-        for _ in range(2):
-            self._spawn(self._work_in_sql)
+        self._producers = [self._spawn(reconnecting, self._source_url, self._produce_in_sql)]
+        for worker in ("first", "second"):
+            self._spawn(reconnecting, self._source_url, partial(self._work_in_sql, worker, set()))
         return self
 
     def __exit__(self, *_):
@@ -101,36 +114,43 @@ class Ledger:
         for producer in self._producers:
             producer.join(60)
         wait_until(lambda: self.acknowledged <= (self.runs["sql"] + self.runs["mongodb"]).keys())
-        assert set((self.runs["sql"] + self.runs["mongodb"]).values()) == {1}
+        counts = Counter((self.runs["sql"] + self.runs["mongodb"]).values())
+        assert counts.keys() == {1}, f"{counts.total() - counts[1]} jobs ran more than once"
 
     def _run(self, side, ticket):
         self.runs[side][ticket] += 1
         time.sleep(0.003)
 
-    def _produce_in_sql(self):
-        with connected(self._source_url) as connection:
-            while not self._no_more_jobs.wait(0.02):
-                with suppress(*FENCED):
-                    connection.execute(
-                        "INSERT INTO jobs (ticket) VALUES (%s)", [ticket := next(self._tickets)]
-                    )
-                    self.acknowledged.add(ticket)
+    def _produce_in_sql(self, connection):
+        while not self._no_more_jobs.wait(self._pace):
+            with suppress(*FENCED):
+                ticket = next(self._tickets)
+                connection.execute("INSERT INTO jobs (ticket) VALUES (%s)", [ticket])
+                self.acknowledged.add(ticket)
 
     def _produce_in_mongodb(self, queue):
-        while not self._no_more_jobs.wait(0.02):
+        while not self._no_more_jobs.wait(self._pace):
             with suppress(QmigrateError):
                 queue.enqueue({"ticket": (ticket := next(self._tickets))})
                 self.acknowledged.add(ticket)
 
-    def _work_in_sql(self):
-        with connected(self._source_url) as connection:
-            while not self._stop.wait(0.03):
-                jobs = []
-                with suppress(*FENCED):
-                    jobs = claim(connection)
-                for job, ticket in jobs:  # a claimed job must be allowed to finish
+    def _work_in_sql(self, worker, unrecorded, connection):
+        jobs = []
+        with suppress(*FENCED):  # those that it held when its last connection broke
+            held = "SELECT id, ticket FROM jobs WHERE status = 'running' AND worker = %s"
+            jobs = connection.rows(held, [worker])
+        while True:
+            for job, ticket in jobs:  # a claimed job must be allowed to finish
+                if job not in unrecorded:
+                    unrecorded.add(job)
                     self._run("sql", ticket)
-                    connection.execute("UPDATE jobs SET status = 'done' WHERE id = %s", [job])
+                connection.execute("UPDATE jobs SET status = 'done' WHERE id = %s", [job])
+                unrecorded.remove(job)
+            if self._stop.wait(self._pace * 1.5):
+                return
+            jobs = []
+            with suppress(*FENCED):
+                jobs = claim(connection, worker)
 
     def _spawn(self, work, *arguments, **options):
         def guarded():

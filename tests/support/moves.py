@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from qmigrate.runtime.phase import read_phase
 from qmigrate.transfer.compare import wait_for_follower
 from support.commands import finish, start, wait_until
+from support.tripwire import has_tripped
 
 _KILLED_AFTER = """
 import os, pkgutil, signal, sys
@@ -55,6 +56,23 @@ def following(source_url, target, target_url, *options):
         if process.poll() is None:
             process.kill()
             process.communicate()
+
+
+@contextmanager
+def stopped_at(wire, *arguments):
+    """A command in an `armed` environment, once it has stopped itself."""
+    process = start(*arguments, env=wire)
+    try:
+        assert has_tripped(process), finish(process, code=None).output
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def woken(process, code):
+    process.send_signal(signal.SIGCONT)
+    return finish(process, code)
 
 
 def leftovers(source):

@@ -19,7 +19,7 @@ class Proxy:
         self._upstream = (parts.hostname, parts.port)
         self._delay, self._rewrite = delay, rewrite
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = []
+        self._sockets, self._listing = [], threading.Lock()
         self._flowing = threading.Event()
         self._flowing.set()
         user, at, _ = parts.netloc.rpartition("@")
@@ -40,7 +40,8 @@ class Proxy:
 
     def cut(self):
         """Drop every open connection. New ones still get through."""
-        sockets, self._sockets = self._sockets, []
+        with self._listing:
+            sockets, self._sockets = self._sockets, []
         _close(*sockets)
 
     def stall(self):
@@ -58,12 +59,14 @@ class Proxy:
                 except OSError:
                     _close(client)
                     continue
-                self._sockets += [client, server]
                 self._pipe(client, server, self._rewrite)
                 self._pipe(server, client, None)
+                with self._listing:
+                    self._sockets += [client, server]
 
     def _pipe(self, origin, destination, rewrite):
-        destination.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(OSError):  # it may be closed already, which must not end the listener
+            destination.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         under_way = queue.Queue(64)
 
         def read():

@@ -65,7 +65,6 @@ def write_batch(
                 written = max(written, len(pending))
                 if not pending or target.add(pending, check_lease(target.db, lease)):
                     return []
-                in_doubt = True
                 make_room()  # only an insert tells which documents are refused
             written, onto_nothing = max(written, len(pending)), False
             check_lease(target.db, lease)

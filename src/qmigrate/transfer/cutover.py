@@ -12,7 +12,7 @@ from typing import Literal
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from qmigrate.errors import CheckFailed, LockBusy, QmigrateError, Unreachable, Unsafe
+from qmigrate.errors import CheckFailed, QmigrateError, Unreachable, Unsafe
 from qmigrate.runtime.bootstrap import go_live, prepare_unique
 from qmigrate.runtime.counters import advance_counters
 from qmigrate.runtime.phase import MIGRATION, Phase, read_record, require_plan
@@ -40,7 +40,8 @@ from qmigrate.transfer.readiness import (
 )
 from qmigrate.transfer.tampering import stored_digests
 
-_UNDO_SECONDS = 20  # long enough for the source to restart, or to free a lost connection's locks
+_UNDO_SECONDS = 20  # long enough for the source to restart
+_LEAST_UNDO_PATIENCE = 10
 
 Running = Literal["wait", "requeue", "keep"]
 
@@ -168,15 +169,15 @@ class _Cutover:
             try:
                 if self._may_be_fenced:
                     Retrying(
-                        retry=retry_if_exception_type((Unreachable, LockBusy)),
+                        retry=retry_if_exception_type(Unreachable),
                         stop=stop_after_delay(_UNDO_SECONDS),
                         wait=wait_fixed(0.2),
                         reraise=True,
                     )(self._lift, term)
             except (QmigrateError, KeyboardInterrupt) as error:
                 self._say(
-                    "The source may still be fenced. Unless another cutover has taken over, run "
-                    f"`qmigrate cutover` or `qmigrate rollback`. {error}"
+                    f"The fence could not be removed. {error}\nUnless another cutover has taken "
+                    "over, run `qmigrate cutover` or `qmigrate rollback`."
                 )
             raise
 
@@ -184,7 +185,7 @@ class _Cutover:
         """On a new connection, since the old one may be what failed."""
         source = self._move.source
         with source.errors(), source.fence(self._migration, term) as fence:
-            fence.lift(max(self._choices.lock_seconds, 10))
+            fence.lift(max(self._choices.lock_seconds, _LEAST_UNDO_PATIENCE))
 
     def _wait_for_jobs(self, fence: Fence) -> None:
         choices, queues = self._choices, self._scope.queues

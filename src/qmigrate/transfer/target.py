@@ -49,6 +49,7 @@ class Target:
         except (errors.OperationFailure, errors.DocumentTooLarge) as error:
             if is_passing(error):
                 raise
+            confirmed(getattr(error, "details", None) or {})
             return False
         return True
 

@@ -14,7 +14,7 @@ import sqlalchemy
 from qmigrate.catalog.layout import Layout
 from qmigrate.catalog.model import Sequence
 from qmigrate.catalog.tables import Leaf
-from qmigrate.errors import AccessDenied, Unsafe, UsageError
+from qmigrate.errors import AccessDenied, LockBusy, Unreachable, Unsafe, UsageError
 from qmigrate.source.live import QueueTable, RunningJobs
 from qmigrate.source.postgres import fence_statements as statements
 from qmigrate.source.postgres.catalog_sequences import read_sequences
@@ -93,7 +93,9 @@ class PostgresFence:
         names = (member.sql for member in self.members(queue.layout for queue in queues))
         with self.locked(dict.fromkeys(names, "SHARE ROW EXCLUSIVE"), patience) as record:
             if not record.closed:
-                self._run([USERS_SEARCH_PATH, *statements.blocking_claims(queues)])
+                self._run(
+                    [statements.ARMING, USERS_SEARCH_PATH, *statements.blocking_claims(queues)]
+                )
 
     def close(
         self, layouts: list[Layout], queues: list[QueueTable], patience: float, *, idle: bool
@@ -123,9 +125,21 @@ class PostgresFence:
             )
 
     def lift(self, patience: float) -> None:
-        if self.state() != "open":
+        """Writers come back first, since any long reader keeps the triggers from being dropped."""
+        if self.state() == "open":
+            return
+        renamed = renamed_tables(self.connection)
+        names = (quote(table.schema, name) for table, name in renamed.items())
+        with self.locked(dict.fromkeys(names, "ACCESS EXCLUSIVE"), patience) as record:
+            self._run([statements.DISARMING, *statements.reopening(self.connection, record)])
+            self._store(self._fresh)
+        try:
             with self.lifted([], patience):
                 pass
+        except LockBusy as error:
+            raise LockBusy(
+                f"SQL takes writes and claims again, but qmigrate's idle triggers remain. {error}"
+            ) from None
 
     @contextmanager
     def lifted(self, layouts: list[Layout], patience: float) -> Iterator[None]:
@@ -133,8 +147,7 @@ class PostgresFence:
         names = [name for (name,) in self.connection.execute(_FENCED, [SCHEMA])]
         names += [member.sql for member in self.members(layouts)]
         with self.locked(dict.fromkeys(names, "ACCESS EXCLUSIVE"), patience) as record:
-            roles = {role for (role,) in self.connection.execute("SELECT rolname FROM pg_roles")}
-            self._run(statements.lifting(record, roles))
+            self._run([statements.REMOVAL, *statements.reopening(self.connection, record)])
             yield
 
     @contextmanager
@@ -156,7 +169,7 @@ class PostgresFence:
     @contextmanager
     def _alone(self) -> Iterator[FenceRecord | None]:
         """A transaction that begins once any other change has ended, even a dead mover's."""
-        with self.connection.transaction():
+        with _ended_by_silence(), self.connection.transaction():
             self.connection.execute(
                 f"SET LOCAL idle_in_transaction_session_timeout = '{SILENCE_SECONDS}s';"
                 f" SELECT pg_advisory_xact_lock({_FENCE_LOCK})"
@@ -173,7 +186,8 @@ class PostgresFence:
     def _close(
         self, record: FenceRecord, everything: list[Member], claimable: list[Member]
     ) -> None:
-        steps = [step for member in everything for step in statements.blocking_writes(member)]
+        steps = [statements.ARMING]
+        steps += (step for member in everything for step in statements.blocking_writes(member))
         grants: list[Grant] = []
         for member in claimable:
             updaters = updaters_of(self.connection, member)
@@ -191,3 +205,14 @@ class PostgresFence:
 
     def _run(self, steps: Iterable[str]) -> None:
         self.connection.execute("; ".join(steps))
+
+
+@contextmanager
+def _ended_by_silence() -> Iterator[None]:
+    try:
+        yield
+    except psycopg.errors.IdleInTransactionSessionTimeout:
+        raise Unreachable(
+            "This command stood still while it held PostgreSQL's locks, so the server freed them. "
+            "Run it again."
+        ) from None

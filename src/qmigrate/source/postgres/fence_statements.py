@@ -16,13 +16,14 @@ from qmigrate.source.postgres.connection import Connection
 from qmigrate.source.postgres.fence_record import SCHEMA, FenceRecord, Grant, renamed_tables
 from qmigrate.source.postgres.select import literal, present_name, quote
 
-FOUNDATION = f"""
-    CREATE SCHEMA {SCHEMA};
-    CREATE FUNCTION {SCHEMA}.refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-        RAISE EXCEPTION 'qmigrate: %', TG_ARGV[0] USING ERRCODE =
-            'object_not_in_prerequisite_state';
-    END $$
-"""
+FOUNDATION = f"CREATE SCHEMA {SCHEMA}"
+REMOVAL = f"DROP SCHEMA {SCHEMA} CASCADE"
+# Every trigger calls this function. Replacing it locks no table, as dropping a trigger does.
+_FUNCTION = f"CREATE OR REPLACE FUNCTION {SCHEMA}.refuse() RETURNS trigger LANGUAGE plpgsql AS"
+ARMING = f"""{_FUNCTION} $$ BEGIN
+    RAISE EXCEPTION 'qmigrate: %', TG_ARGV[0] USING ERRCODE = 'object_not_in_prerequisite_state';
+END $$"""
+DISARMING = f"{_FUNCTION} $$ BEGIN RETURN NULL; END $$"
 # A statement trigger fires only on the table that is named, so each partition needs its own.
 _FAMILY = """
     SELECT c.oid, n.nspname::text, c.relname::text, pg_has_role(c.relowner, 'USAGE'),
@@ -106,9 +107,8 @@ def blocking_row_locks(member: Member, updaters: list[Grant]) -> Iterator[str]:
     yield f"ALTER TABLE {member.sql} RENAME TO {quote(member.fenced_name)}"
 
 
-def lifting(record: FenceRecord, roles: set[str]) -> Iterator[str]:
-    """`roles` are those that still exist."""
-    yield f"DROP SCHEMA {SCHEMA} CASCADE"
+def reopening(connection: Connection, record: FenceRecord) -> Iterator[str]:
+    roles = {role for (role,) in connection.execute("SELECT rolname FROM pg_roles")}
     for table, name in record.renames:
         yield f"ALTER TABLE {quote(table.schema, name)} RENAME TO {quote(table.name)}"
     yield from (_granting(each) for each in record.grants if each.role in {None, *roles})

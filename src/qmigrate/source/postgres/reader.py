@@ -11,12 +11,8 @@ from qmigrate.catalog.tables import Leaf
 from qmigrate.errors import PlanError, Unreachable
 from qmigrate.source.interface import BATCH_BYTES, TextRow
 from qmigrate.source.postgres import judge
-from qmigrate.source.postgres.connection import (
-    Connection,
-    connect,
-    postgres_errors,
-    translate_error,
-)
+from qmigrate.source.postgres.connection import Connection, connect
+from qmigrate.source.postgres.failures import postgres_errors, translate_error
 from qmigrate.source.postgres.select import select_slice
 from qmigrate.source.postgres.wire import flush, next_result, receive
 from qmigrate.source.slices import Key, Slice

@@ -8,6 +8,7 @@ import selectors
 import time
 from collections.abc import Generator
 from contextlib import closing
+from math import ceil
 from typing import TYPE_CHECKING, Any
 
 import psycopg
@@ -41,7 +42,7 @@ class _Silence:
     def _server_is_working(self) -> bool:
         pgconn = self._connection.pgconn
         options = {each.keyword.decode(): each.val.decode() for each in pgconn.info if each.val}
-        options |= {"replication": "false", "connect_timeout": str(round(SILENCE_SECONDS))}
+        options |= {"replication": "false", "connect_timeout": str(ceil(SILENCE_SECONDS))}
         # A pooler does not say which process serves a connection, so there any answer will do.
         query = "SELECT" if self._connection.pooled else _AT_WORK.format(pgconn.backend_pid)
         try:

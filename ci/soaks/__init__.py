@@ -1,0 +1,1 @@
+"""Long runs under faults. `ci/soak` runs them."""

@@ -1,0 +1,5 @@
+"""On PYTHONPATH, this lets a test reach into a qmigrate process, and into its workers."""
+
+from support.tripwire import install
+
+install()
