@@ -12,24 +12,24 @@ def indexes_used(db: Database, command: Document) -> list[str]:
     explained = db.command(
         "explain", bare, verbosity="queryPlanner", codec_options=db.codec_options
     )
-    plans = list(_values(explained, "winningPlan"))
-    stages = set(_values(plans, "stage"))
+    plans = list(values_under(explained, "winningPlan"))
+    stages = set(values_under(plans, "stage"))
     if "COLLSCAN" in stages:
         return []
     by_key = (
         ["_id_"] if any(str(stage).startswith(("IDHACK", "EXPRESS")) for stage in stages) else []
     )
-    return sorted(set(_values(plans, "indexName"))) or by_key
+    return sorted(set(values_under(plans, "indexName"))) or by_key
 
 
-def _values(tree: Any, key: str) -> Iterator[Any]:
+def values_under(tree: Any, key: str) -> Iterator[Any]:
     if isinstance(tree, list):
         for item in tree:
-            yield from _values(item, key)
+            yield from values_under(item, key)
     elif isinstance(tree, dict):
         for name, value in tree.items():
             if name == key:
                 yield value
             # The first three hold the user's fields. mongos nests each shard's rejected plans.
             elif name not in ("filter", "parsedQuery", "command", "rejectedPlans"):
-                yield from _values(value, key)
+                yield from values_under(value, key)

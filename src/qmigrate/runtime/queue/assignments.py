@@ -54,7 +54,7 @@ class Assignments:
 
     def heartbeat(self, seconds: float) -> Pipeline:
         changes = self._renewed(seconds) | {f"{LEASE}.deadline": in_seconds(seconds)}
-        return [{"$set": changes | self._forget_remainders(changes)}]
+        return [{"$set": changes}, *self._forget_remainders(changes)]
 
     def end(
         self, state: State, error: str | None = None, fields: Mapping[str, Any] | None = None
@@ -113,9 +113,9 @@ class Assignments:
         first |= {field: self._terms.time(field) for field in state.now}
         first |= {field: self._error(field, error) for field in state.error if field not in keep}
         first |= changes
-        first |= self._forget_remainders([*first, *state.compute])
         computed = {field: expression.value for field, expression in state.compute.items()}
-        return [{"$set": stage} for stage in (first, computed) if stage]
+        stages = [{"$set": stage} for stage in (first, computed) if stage]
+        return stages + self._forget_remainders([*first, *computed])
 
     def _renewed(self, seconds: float) -> Document:
         running, time = self._queue.running, self._terms.time
@@ -151,15 +151,29 @@ class Assignments:
         text = text[: min(_LONGEST_ERROR, (column and column.max_length) or _LONGEST_ERROR)]
         return literal([text] if self._terms.type_of(field) == "array" else text)
 
-    def _forget_remainders(self, fields: Iterable[str]) -> Document:
+    def _forget_remainders(self, fields: Iterable[str]) -> Pipeline:
         """A field's leftover microseconds do not belong to its new value."""
         stale = [name for name in fields if self._terms.type_of(name) in _MAY_HAVE_REMAINDER]
-        if not stale:
-            return {}
-        entries = {"$objectToArray": f"${EXACT}"}
-        kept = {"$filter": {"input": entries, "cond": {"$not": {"$in": ["$$this.k", stale]}}}}
-        rest = {"$cond": [{"$first": kept}, {"$arrayToObject": kept}, REMOVE]}
-        return {EXACT: {"$cond": [f"${EXACT}", rest, REMOVE]}}
+        return [{"$unset": [f"{EXACT}.{name}" for name in stale]}] if stale else []
+
+
+def cheapest(pipeline: Pipeline) -> Pipeline | Document:
+    """As plain update operators where they say the same: those cost the server a third less."""
+    first, *rest = pipeline
+    if "$set" not in first or any("$unset" not in stage for stage in rest):
+        return pipeline
+    removed = dict.fromkeys((path for stage in rest for path in stage["$unset"]), "")
+    update: dict[str, Document] = {"$set": {}, "$currentDate": {}, "$unset": removed}
+    for field, value in first["$set"].items():
+        if value == REMOVE:
+            removed[field] = ""
+        elif value == "$$NOW":
+            update["$currentDate"][field] = True
+        elif value is None or (isinstance(value, str) and not value.startswith("$")):
+            update["$set"][field] = value
+        else:
+            return pipeline
+    return {operator: fields for operator, fields in update.items() if fields}
 
 
 def literal(value: Any) -> Any:

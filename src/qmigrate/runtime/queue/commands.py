@@ -11,7 +11,7 @@ from typing import Any
 from qmigrate.plan.model import LEASE, Plan
 from qmigrate.plan.queue import State
 from qmigrate.runtime.client import Document
-from qmigrate.runtime.queue.assignments import Assignments, Pipeline
+from qmigrate.runtime.queue.assignments import Assignments, Pipeline, cheapest
 from qmigrate.runtime.queue.filters import Filters, among
 from qmigrate.runtime.queue.order import Order
 from qmigrate.runtime.queue.terms import Terms, all_of
@@ -199,7 +199,7 @@ class Commands:
         return {"delete": self.queue.collection, "deletes": [statement], **_WRITE}
 
     def _write(self, jobs: Document, update: Pipeline, *, many: bool) -> Document:
-        statement = {"q": jobs, "u": update, "multi": many, **_by_id(jobs)}
+        statement = {"q": jobs, "u": cheapest(update), "multi": many, **_by_id(jobs)}
         return {"update": self.queue.collection, "updates": [statement], **_WRITE}
 
 

@@ -1,10 +1,8 @@
 """Whether the server finds a queue's next job through an index."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from qmigrate.plan.model import Plan
 from qmigrate.runtime.client import CODEC, Database, Document
+from qmigrate.runtime.query_plans import values_under
 from qmigrate.runtime.queue.commands import Commands
 from qmigrate.runtime.queue.terms import all_of
 
@@ -40,19 +38,8 @@ def _is_served(db: Database, commands: Commands, condition: Document) -> bool:
 def _has_ordered_plan(explained: Document) -> bool:
     # Which plan wins depends on today's jobs; what matters is that an ordered one exists.
     for plan in (explained["winningPlan"], *explained.get("rejectedPlans", ())):
-        stages = list(_stages(plan))
-        names = {stage["stage"] for stage in stages}
-        indexes = {stage.get("indexName") for stage in stages} - {None, "_id_"}
+        names = set(values_under(plan, "stage"))
+        indexes = set(values_under(plan, "indexName")) - {"_id_"}
         if indexes and not names & {"COLLSCAN", "SORT"}:
             return True
     return False
-
-
-def _stages(node: Any) -> Iterator[Document]:
-    if isinstance(node, dict):
-        if "stage" in node:
-            yield node
-        node = [child for name, child in node.items() if name != "filter"]
-    if isinstance(node, list):
-        for child in node:
-            yield from _stages(child)
