@@ -16,7 +16,7 @@ class Queue {
   constructor(db, explainedJson, name, worker) {
     const explained = BSON.EJSON.parse(explainedJson);
     const queue = explained.queues[name];
-    if (!queue.commands.claim) throw new Error(`${name} needs more than one command for a claim`);
+    if (queue.commands.busy_groups) throw new Error(`a claim on ${name} must mind its groups`);
     if (queue.cascades) throw new Error(`ending a job of ${name} needs a cascade`);
     Object.assign(this, { db, worker, phase: explained.phase, commands: queue.commands });
     this.leaseSeconds = queue.lease_seconds;
@@ -33,11 +33,24 @@ class Queue {
     for (const command of this.commands.paused ?? []) {
       values["<paused>"] = (await this.#run(command)).values;
     }
-    for (const command of this.commands.claim) {
+    for await (const command of this.commands.claim ?? this.#candidateClaims(values)) {
       const { value } = await this.#run(command, values);
       if (value) return { id: value._id, token, document: value };
     }
     return null;
+  }
+
+  // Where one command cannot find the next job. A lost race is no reason to stop.
+  async *#candidateClaims(values) {
+    const { candidates, claim_candidate } = this.commands;
+    for (;;) {
+      const jobs = (await this.#run(candidates[0], values)).cursor.firstBatch;
+      if (!jobs.length) return;
+      for (const job of jobs) {
+        values["<id>"] = job._id;
+        yield claim_candidate[0];
+      }
+    }
   }
 
   heartbeat = (job) => this.#asOwner("heartbeat", job);

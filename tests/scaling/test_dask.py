@@ -150,9 +150,9 @@ def test_a_worker_that_cannot_load_a_task_logs_no_secret(source, dask, arguments
     try:
         copy = start("copy", *arguments)
         wait_until(lambda: "Failed to deserialize b" in dask.logs())
+        assert finish(copy).json["written"] == ROWS
     finally:
         broken.kill()
-    finish(copy, code=None)
     wait_until(lambda: len(dask.client.nthreads()) == 2)
 
 

@@ -16,6 +16,7 @@ from qmigrate.errors import PlanError
 from qmigrate.plan.file import parse_plan
 from qmigrate.plan.shipped import migrations_directory
 from qmigrate.runtime.client import CODEC
+from qmigrate.runtime.queue.query_plans import unindexed_claims
 from qmigrate.sandbox.cluster import Cluster
 from support.commands import finish, run, wait_until
 from support.ledger import SCHEMA, Ledger
@@ -102,7 +103,8 @@ def test_the_demo_moves_onto_both_shards_and_back(source, db, url, on_shards):
     run("verify", url, "--data")
     health = run("status", url, "--json").json["queues"]["runs"]
     assert health["depth"]["ready"] == 100 and health["claim_uses_index"]
-    assert "COLLSCAN" not in run("explain", url).stdout
+    steps = run("explain", url, "--json").json["delete"]["users"]
+    assert all(step["indexes"] for step in steps if "runs" in step["command"].values())
 
     store = qmigrate.connect(db)
     job = store.queue("runs").claim("worker")
@@ -222,6 +224,8 @@ def test_a_token_is_consumed_once_though_its_shard_is_unknown(db):
 
 def test_bootstrap_shards_once_and_check_shows_drift(db, url):
     PLAN.write_text(plan_text())
+    assert run("status", url, "--json").json["queues"]["jobs"]["depth"]["ready"] == 0
+    run("explain", url)
     run("bootstrap", url)
     db.jobs.insert_one(
         {"_id": 1, "status": "x"}
@@ -301,3 +305,18 @@ def test_the_same_plan_serves_a_server_without_shards(target, target_url):
     run("verify", target_url)
     queue = qmigrate.connect(target).queue("jobs")
     assert fill(queue, 3) == drain(queue)
+
+
+def test_a_claim_index_must_stand_on_every_shard(cluster, db):
+    plan = sharded_queue(db, route='["lane"]').store.plan
+    assert unindexed_claims(db, plan, "jobs") == []
+    with MongoClient(cluster.shards[1].url(), directConnection=True) as shard:
+        shard[db.name].jobs.drop_indexes()
+    assert len(unindexed_claims(db, plan, "jobs")) == 2
+
+
+def test_plan_points_out_only_large_tables(source, monkeypatch):
+    monkeypatch.setattr("qmigrate.transfer.planning._LARGE_BYTES", 100_000)
+    source.execute("CREATE TABLE few (n int); CREATE TABLE many AS SELECT generate_series(1, 9999)")
+    shown = run("plan", source.url, "--no-rows").stdout
+    assert f"[collections.many], {SHARD_KEY}" in shown and "collections.few" not in shown

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from pymongo.errors import OperationFailure
+
 from qmigrate.errors import UsageError
 from qmigrate.plan.model import EXACT, NO_FIELD, RESERVED_PREFIX, Collection, Plan
 from qmigrate.plan.spelling import did_you_mean
@@ -14,6 +16,7 @@ from qmigrate.runtime.steps import cascade_commands
 
 FORMAT_VERSION = 1
 
+_NO_DATABASE = 26  # only mongos minds
 _USUAL_MARKS = ("consumedat", "usedat", "redeemedat", "consumed", "used", "redeemed")
 
 
@@ -30,7 +33,7 @@ def explain(
 
     def step(description: str, command: Document) -> Document:
         shown = {"description": description, "command": command}
-        return shown if db is None else shown | {"indexes": indexes_used(db, command)}
+        return shown if db is None else shown | {"indexes": _indexes(db, command)}
 
     collections = {n: each for n, each in plan.collections.items() if not names or n in names}
     consumed = {
@@ -44,6 +47,15 @@ def explain(
         "consume": {name: steps for name, steps in consumed.items() if steps},
         "delete": {n: [step(*each) for each in cascade_commands(plan, n)] for n in collections},
     }
+
+
+def _indexes(db: Database, command: Document) -> list[str]:
+    try:
+        return indexes_used(db, command)
+    except OperationFailure as error:
+        if error.code != _NO_DATABASE:
+            raise
+        return []
 
 
 def _consume(

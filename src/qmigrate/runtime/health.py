@@ -103,7 +103,9 @@ def _unfinished(
     summary = {"_id": None, "n": {"$sum": 1}, "since": {"$min": _ready_since(commands.terms)}}
     facets["ready"] = [{"$match": claimable}, {"$group": summary}]
     not_done = {"$nor": [queue.done.filter]} if queue.done.filter else {}
-    (found,) = server.collection.aggregate([{"$match": not_done}, {"$facet": facets}])
+    answers = server.collection.aggregate([{"$match": not_done}, {"$facet": facets}])
+    # For a database that does not exist, mongos gives no document at all.
+    found: Document = next(answers, None) or {name: [] for name in facets}
     counts = {name: sum(each["n"] for each in result) for name, result in found.items()}
     return counts, found["ready"][0]["since"] if found["ready"] else None
 

@@ -12,8 +12,8 @@ from qmigrate.sandbox.process import HOST
 class Member(Mongod):
     """A shard or the config server, as a replica set of one."""
 
-    def __init__(self, name: str, *options: str, version: str) -> None:
-        super().__init__(f"--replSet={name}", *options, version=version)
+    def __init__(self, name: str, *options: str, version: str, cache_gb: float = 0.25) -> None:
+        super().__init__(f"--replSet={name}", *options, version=version, cache_gb=cache_gb)
         self.name = name
         self.seed = f"{name}/{self.address}"
 
@@ -41,9 +41,12 @@ class Mongos(Mongod):
 class Cluster:
     """Shards, a config server and one router. Use as a context manager."""
 
-    def __init__(self, shards: int = 2, version: str = "8.0") -> None:
+    def __init__(self, shards: int = 2, version: str = "8.0", cache_gb: float = 0.25) -> None:
         self.config = Member("config", "--configsvr", version=version)
-        self.shards = [Member(f"shard{n}", "--shardsvr", version=version) for n in range(shards)]
+        self.shards = [
+            Member(f"shard{n}", "--shardsvr", version=version, cache_gb=cache_gb)
+            for n in range(shards)
+        ]
         self.router = Mongos(self.config, version)
         self._servers = ExitStack()
 
