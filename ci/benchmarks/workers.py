@@ -17,6 +17,7 @@ from bson import Int64
 import qmigrate
 from qmigrate.plan.file import parse_plan
 from qmigrate.runtime.client import open_database
+from qmigrate.runtime.phase import MIGRATION, Phase, records
 from qmigrate.sandbox.mongo import Mongo
 from qmigrate.sandbox.postgres import Postgres
 
@@ -134,7 +135,7 @@ CONTENDERS = {
 def main(arguments):
     parser = argparse.ArgumentParser(prog="workers", description=__doc__)
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 4, 16])
-    parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=10)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = parser.parse_args(arguments)
 
@@ -180,6 +181,7 @@ def _on_mongodb(server, contender, count, processes, seconds):
             )
         else:
             qmigrate.bootstrap(db, parse_plan(PLAN))
+            records(db).insert_one(MIGRATION | {"phase": Phase.LIVE})  # as after a cutover
         mongod = psutil.Process(server.pid)
         before = sum(mongod.cpu_times()[:2])
         elapsed = _race(contender, url, processes, seconds)

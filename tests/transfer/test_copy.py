@@ -6,11 +6,10 @@ import signal
 import subprocess
 import time
 
-import psutil
 import pytest
 from bson import Decimal128
 
-from support.commands import QMIGRATE, finish, run, start, wait_until
+from support.commands import QMIGRATE, finish, run, start, wait_until, workers_of
 from support.databases import numbers
 
 SLOWLY = ("--workers", "2", "--max-rate", "10000")
@@ -157,7 +156,7 @@ def test_all_workers_see_one_snapshot(items, target, target_url):
 
 def test_a_killed_copy_ends_equal_to_a_changed_source(items, target, target_url):
     process = started_copy(items, target, target_url)
-    workers = psutil.Process(process.pid).children()
+    workers = workers_of(process)
     assert "is at work" in run("copy", items.url, target_url, code=3).stderr
     process.kill()
     process.communicate()
@@ -175,12 +174,8 @@ def test_a_killed_copy_ends_equal_to_a_changed_source(items, target, target_url)
 def test_an_interrupted_copy_fails_and_a_rerun_mends_it(items, target, target_url, victim):
     process = started_copy(items, target, target_url)
     if victim == "worker":
-        next(
-            each
-            for each in psutil.Process(process.pid).children()
-            if "spawn_main" in " ".join(each.cmdline())
-        ).kill()
-        assert "worker process died" in finish(process, code=1).stderr
+        workers_of(process)[0].kill()
+        assert "worker process died" in finish(process, code=1).stderr.splitlines()[-1]
     else:
         process.send_signal(signal.SIGINT)
         finish(process, code=130)

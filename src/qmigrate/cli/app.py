@@ -1,5 +1,6 @@
 """The qmigrate command."""
 
+import gc
 import os
 import pkgutil
 import sys
@@ -44,6 +45,7 @@ def program() -> None:
     """The entry point. An orderly exit would wait half a second for PyMongo's threads."""
     if sys.argv[1:2] == ["work"]:  # a handler's own threads and exit hooks are left as they are
         return main()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start one for each core
     threading.excepthook = lambda failed: note(unexpected(failed.exc_value), "red")
     try:
         main()
@@ -51,6 +53,8 @@ def program() -> None:
         code = int(ending.code or 0)
     except KeyboardInterrupt:  # a second one, during the message
         code = Interrupted.exit_code
+    if code:
+        gc.collect()  # frees a failed pool's semaphores, which would be reported as leaked
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

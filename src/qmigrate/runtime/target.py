@@ -14,7 +14,7 @@ from qmigrate.runtime.paths import Values
 from qmigrate.runtime.phase import Phase, Standing, read_standing, require_ownership
 
 # How long a phase that allows writes is trusted. A mover lets this pass after leaving one.
-PHASE_SECONDS = 0.1
+TRUSTED_SECONDS = {Phase.NONE: 0.1, Phase.LIVE: 0.5}
 # Documents in one step. Even with the longest keys that SQL can index, they fit one command.
 BATCH = 2000
 
@@ -66,7 +66,7 @@ class Target:
     def _standing(self) -> Standing:
         read_at, standing = self._last_read
         now = time.monotonic()  # taken first, so that a slow read is not trusted for longer
-        if now - read_at > PHASE_SECONDS or not standing.phase.mongodb_owns_jobs:
+        if now - read_at >= TRUSTED_SECONDS.get(standing.phase, 0):
             with mongo_errors():
                 standing = read_standing(self.db)
             self._last_read = (now, standing)

@@ -42,11 +42,12 @@ def write_batch(
     gone: Sequence[bytes] = (),
 ) -> TableResult:
     """`gone` are further _ids, whose documents must go unless the batch has them."""
-    result, ids = tally(layout, batch), [*batch.ids, *gone]
+    result = tally(layout, batch)
     pending, written, in_doubt = batch.documents, 0, False
 
     def make_room() -> None:
         nonlocal pending
+        ids = [*batch.ids, *gone]
         # What a failed attempt wrote can be read, and yet be lost in a failover. So after one
         # nothing that is there counts, and all is written again.
         stored = set() if in_doubt else set(target.fetch(ids))

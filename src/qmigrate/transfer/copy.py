@@ -14,7 +14,7 @@ from qmigrate.runtime.counters import advance_counters
 from qmigrate.runtime.indexes import planned_indexes
 from qmigrate.runtime.phase import Phase
 from qmigrate.runtime.sharding import require_shardable
-from qmigrate.runtime.target import PHASE_SECONDS
+from qmigrate.runtime.target import TRUSTED_SECONDS
 from qmigrate.source.interface import Snapshot
 from qmigrate.transfer.failover import through_failover
 from qmigrate.transfer.move import Move
@@ -90,9 +90,9 @@ def begin_copy(
     names = [name for name, collection in plan.collections.items() if collection.table]
     if not overwrite:
         require_untouched(move.db, mover.record, names)
-    was_open = mover.phase is Phase.NONE
+    trusted = TRUSTED_SECONDS.get(mover.phase, 0)
     mover.update(phase=phase, source=move.identity, collections=names, digests=None)
-    settled_at = time.monotonic() + was_open * PHASE_SECONDS  # workers trust a phase for so long
+    settled_at = time.monotonic() + trusted  # workers trust a phase for so long
     adopt_plan(move, plan)
     time.sleep(max(0, settled_at - time.monotonic()))
 

@@ -12,7 +12,7 @@ from qmigrate.runtime.queue.commands import Commands
 from qmigrate.runtime.queue.handover import Handover
 from qmigrate.runtime.schema import overlapped
 from qmigrate.runtime.sweep import finish_deletes
-from qmigrate.runtime.target import PHASE_SECONDS
+from qmigrate.runtime.target import TRUSTED_SECONDS
 from qmigrate.runtime.validators import REJECT_ALL, validator_of
 from qmigrate.transfer.failover import answered, confirmed, through_failover
 from qmigrate.transfer.move import listing
@@ -42,7 +42,8 @@ def shut_writers_out(mover: Mover, plan: Plan, wait_seconds: float) -> None:
             for name in plan.queues:
                 Handover(db, plan, name).reap()
         mover.update(draining=None)
-        time.sleep(2 * PHASE_SECONDS)  # a worker may still trust the phase that it last read
+        # A worker may still trust the phase that it last read.
+        time.sleep(TRUSTED_SECONDS[Phase.LIVE] + 0.1)
         if _running(db, plan, leased_only):
             return False
         if _is_deleting(db, plan):

@@ -127,6 +127,8 @@ def _become_worker(everyone: Barrier) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     gc.freeze()
     gc.set_threshold(100_000)  # batches are many objects and no cycles
+    # Once it has freed a block this large, glibc keeps batches' memory instead of faulting it in.
+    bytes(30 * 1024 * 1024)
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
 

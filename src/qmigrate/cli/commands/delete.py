@@ -8,7 +8,7 @@ from qmigrate.cli.output import print_json, print_table, say
 
 def delete(
     url: MongoUrl,
-    collection: Annotated[str, typer.Argument(metavar="COLLECTION")],
+    collection: Annotated[str, typer.Argument(metavar="COLLECTION", help="As the plan names it.")],
     key: Annotated[
         str, typer.Argument(metavar="KEY", help="For a composite key, a JSON object or array.")
     ],

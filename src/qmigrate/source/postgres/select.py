@@ -84,9 +84,11 @@ def sent(slot: Slot, value: str) -> str:
         number = f"extract(epoch FROM {_wire(value, sql_type, options.zone)}) * 1000"
         return f"({number})::text" if options.exact else f"floor({number})::text"
     if options.as_:
-        unit = "seconds" if options.as_ == "date" else "milliseconds"
-        # Through text, because multiplying an interval would round through a double.
-        return f"timestamptz 'epoch' + ({value}::numeric::text || ' {unit}')::interval"
+        unit, hour = ("seconds", 3600) if options.as_ == "date" else ("milliseconds", 3_600_000)
+        # Through text, because multiplying an interval would round through a double. In two
+        # parts, because PostgreSQL 14 reads each as an int32.
+        hours, rest = (f"{part}({value}::numeric, {hour})::text" for part in ("div", "mod"))
+        return f"timestamptz 'epoch' + ({hours} || ' hours ' || {rest} || ' {unit}')::interval"
     return _wire(value, sql_type, options.zone)
 
 
