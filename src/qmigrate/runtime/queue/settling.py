@@ -35,7 +35,12 @@ class Settler:
         return self._apply(step, self._commands.filters.held(token, keys), len(keys))
 
     def complete(self, jobs: Document, many: bool) -> int:
-        return self._server.write(self._commands.complete(jobs, many=many))
+        command = self._commands.complete(jobs, many=many)
+        matched = last = self._server.write(command)
+        # A write to many can miss jobs whose range is moving between shards. They would run again.
+        while last and many and self._commands.terms.collection.shard_key:
+            matched += (last := self._server.write(command))
+        return matched
 
     def heartbeat(self, jobs: Document, many: bool, seconds: float) -> int:
         return self._server.write(self._commands.heartbeat(jobs, seconds, many=many))
