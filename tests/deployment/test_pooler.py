@@ -1,10 +1,13 @@
 """PgBouncer in transaction mode, and a server that is impatient with its sessions."""
 
+from contextlib import closing
+
 import psycopg
 import pytest
 
 import qmigrate
 from qmigrate.runtime.phase import read_phase
+from qmigrate.source.postgres.connection import connect
 from support import ledger
 from support.commands import finish, run
 from support.filtering import plan_with_rows
@@ -40,7 +43,7 @@ def jobs(source):
         "quote_all_identifiers": "on",
         "array_nulls": "off",
     }
-    if source.connection.info.server_version >= 170_000:
+    if source.major >= 17:
         settings["transaction_timeout"] = "400ms"
     for name, value in settings.items():
         source.execute(f"ALTER DATABASE {source.connection.info.dbname} SET {name} = '{value}'")
@@ -120,6 +123,16 @@ def test_time_outs_do_not_break_a_slow_live_move(jobs, target, target_url):
         run("cutover", jobs.url, target_url)
         assert "again" not in finish(follower).stderr
     run("compare", jobs.url, target_url, "--deep")
+
+
+def test_a_fence_sees_each_commit_whatever_the_default_isolation(jobs):
+    with PgBouncer(jobs.url) as pooler:
+        for url in (jobs.url, pooler.url):
+            with closing(connect(url)) as connection, connection.transaction():
+                ((before,),) = connection.execute("SELECT count(*) FROM public.jobs")
+                jobs.execute("INSERT INTO jobs (ticket) VALUES (%s)", [-before])
+                ((after,),) = connection.execute("SELECT count(*) FROM public.jobs")
+            assert after == before + 1
 
 
 def test_a_statement_may_outlast_the_time_out(jobs, target, target_url):

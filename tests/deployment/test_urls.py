@@ -16,6 +16,7 @@ from qmigrate.runtime.url import strict_url
 from qmigrate.sandbox.process import HOST
 from qmigrate.source.postgres.url import conninfo_of
 from support.commands import finish, run, start
+from support.proxy import Proxy
 
 
 @pytest.fixture
@@ -136,6 +137,20 @@ def test_names_that_the_source_does_not_have(items, new_source, target, target_u
     assert 'mean "items"' in run("plan", items.url, "--table", "itmes", code=2).stderr
     assert "no tables" in run("copy", new_source().url, target_url, code=2).stderr
     assert not target["_qmigrate"].find_one()
+
+
+def test_a_target_with_the_sources_port(items):
+    postgres = urlsplit(items.url).netloc.rpartition("@")[2]
+    url = f"mongodb://{postgres}/app?serverSelectionTimeoutMS=300"
+    assert "port" in run("status", url, code=4).stderr
+
+
+def test_options_that_do_not_fit_the_server(target_url):
+    address = target_url.partition("?")[0]
+    url = f"{address}?replicaSet=other&serverSelectionTimeoutMS=300"
+    assert "Check replicaSet" in run("status", url, code=4).stderr
+    with Proxy(f"{address}?socketTimeoutMS=20", delay=0.1) as slow:
+        assert "socketTimeoutMS" in run("status", slow.url, code=4).stderr
 
 
 def test_a_dead_host_is_given_up(closed, silent):

@@ -21,7 +21,10 @@ ODD = 'Odd "näme" _'
 @pytest.fixture(scope="module")
 def shapes(postgres_server):
     with postgres_database(postgres_server) as source:
-        source.execute(Path(__file__).with_name("shapes.sql").read_text(encoding="utf-8"))
+        sql = Path(__file__).with_name("shapes.sql").read_text(encoding="utf-8")
+        if source.major < 15:
+            sql = sql.replace("SET NULL (z)", "SET NULL").replace("(5, -2)", "(5, 0)")
+        source.execute(sql)
         yield source
 
 
@@ -55,21 +58,21 @@ def test_nothing_in_the_catalog_goes_unmentioned(catalog, plan):
     }  # fmt: skip
 
 
-def test_columns_that_cannot_keep_their_names_get_free_ones(plan):
+def test_columns_that_cannot_keep_their_names_get_free_ones(shapes, plan):
     assert list(plan.collections[ODD].fields()) == [
         "a, b", "_x", "a_b_2", "a_b", "_id_", "_exact_", "select",
     ]  # fmt: skip
     (reference,) = (r for r in plan.collections["billing_lines"].references.values() if r.to == ODD)
     assert (reference.fields, reference.to_fields) == (("z", "x, y"), ("select", "a, b"))
-    assert reference.clears == ("z",)
+    assert reference.clears == (("z",) if shapes.major >= 15 else ())
 
 
-def test_domains_give_their_base_type_and_their_rules(plan):
+def test_domains_give_their_base_type_and_their_rules(shapes, plan):
     typed = plan.collections["typed"]
     size = typed.columns["size"]
     assert (size.type, size.required, size.default.value.value) == ("int", True, 1)
     assert len(typed.checks) == 2
-    assert typed.columns["hundreds"].digits == (5, -2)
+    assert typed.columns["hundreds"].digits == (5, -2 if shapes.major >= 15 else 0)
     assert [typed.columns[name].type for name in ("span", "pair", "tags")] == ["object"] * 3
 
 
@@ -138,6 +141,7 @@ def test_two_tables_are_never_merged(source):
 
 def test_sequences_stand_where_nextval_would(source):
     source.execute("""
+        CREATE TABLE t ();
         CREATE SEQUENCE used; SELECT setval('used', 12500);
         CREATE SEQUENCE restarted; ALTER SEQUENCE restarted RESTART WITH 500;
         CREATE SEQUENCE down INCREMENT -5; SELECT nextval('down')

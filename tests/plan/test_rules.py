@@ -98,6 +98,8 @@ def refuses(write, *arguments):
 @pytest.mark.parametrize("name", RULES)
 def test_both_databases_refuse_the_same_rows(source, target, name):
     sql, rows = RULES[name]
+    if "NULLS NOT DISTINCT" in sql and source.major < 15:
+        pytest.skip("this PostgreSQL has no such rule")
     catalog, plan = plan_of(source, sql)
     assert open_findings(catalog, plan) == []
     bootstrap(target, parse_plan(plan_to_toml(plan)))

@@ -15,6 +15,7 @@ class SqlDatabase:
     def __init__(self, url):
         self.url = url
         self.connection = psycopg.connect(url, autocommit=True, client_encoding="utf8")
+        self.major = self.connection.info.server_version // 10_000
 
     def execute(self, statement, parameters=None):
         return self.connection.execute(statement, parameters)

@@ -37,7 +37,7 @@ _REMEDIES = {
         "Give the authority's file as tlsCAFile, and the host's name as its certificate has it."
     ),
     "SSL handshake failed": "Check that the server speaks TLS, and the URL's certificate options.",
-    "connection closed": "If the server demands TLS, add tls=true. Else check that it is up.",
+    "connection closed": "Check the port. If the server demands TLS, add tls=true.",
     "Could not reach any servers": (
         "The replica set calls its members by names that do not work from here. "
         "Add directConnection=true."
@@ -105,7 +105,7 @@ def translate_error(error: errors.PyMongoError) -> QmigrateError:
         cause = str(error).split(" (configured timeouts")[0].split(", Timeout:")[0]
         remedy = next(
             (remedy for words, remedy in _REMEDIES.items() if words in cause),
-            "Check the URL and that the server is up.",
+            "Check the host and the port, and that the server is up.",
         )
         return Unreachable(f"MongoDB cannot be reached: {cause.rstrip('.')}. {remedy}")
     if not isinstance(error, errors.OperationFailure):

@@ -28,7 +28,6 @@ _REFUSALS: dict[str, tuple[type[QmigrateError], str]] = {
     ),
     "does not support SSL": (Unreachable, "Turn TLS on in the server, or change sslmode."),
     "too many": (Unreachable, "Allow more connections, or use fewer --workers."),
-    "failed: invalid": (Unreachable, "Check the URL's port: this may not be PostgreSQL."),
     "is bad: invalid": (UsageError, "Correct that option in the source URL."),
 }
 # Classes of SQLSTATE whose messages speak of objects and settings only.
@@ -77,7 +76,7 @@ def translate_error(error: psycopg.Error) -> QmigrateError:
                 return kind(f"The connection to PostgreSQL failed: {message}. {remedy}")
         return Unreachable(
             f"PostgreSQL cannot be reached: {message}. "
-            "Check the URL and that the server is up, then run the command again."
+            "Check the host and the port, and that the server is up, then run the command again."
         )
     return QmigrateError(f"PostgreSQL answered: {message} (SQLSTATE {error.sqlstate}).")
 
