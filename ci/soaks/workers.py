@@ -1,7 +1,6 @@
 """16 `qmigrate work` processes and 100,000 jobs: undisturbed, then killed and paused."""
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
@@ -30,7 +29,3 @@ def main(arguments):
                 f"{ledger.stale['refused']} stale completions refused, "
                 f"{ledger.stale['accepted']} accepted"
             )
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

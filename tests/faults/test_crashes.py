@@ -26,7 +26,7 @@ def test_a_move_there_and_back_with_a_fault_at_each_stage(postgres, trio):
     [
         ("write-concern", {"claims": "primary killed"}, "jobs were lost"),
         ("token", {"claims": "worker killed and frozen"}, "accepted"),
-        ("snapshot", {"copy": "second mover"}, "no snapshot ever held"),
+        ("snapshot", {"copy": "second mover"}, "no snapshot ever held|documents for"),
     ],
 )
 def test_a_story_fails_without_a_safeguard(postgres, trio, safeguard, faults, symptom):

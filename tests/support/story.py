@@ -324,6 +324,7 @@ def _with_urls(command, source, target):
 def _check_ending(result, fault):
     """`finish` has seen to it that there is no traceback."""
     assert "This is a bug" not in result.stderr, result.output
+    assert fault != "second mover" or not result.code, f"it was disturbed: {result.output}"
     if result.code < 0:
         assert fault == "killed", result.output
     elif result.code not in (0, 130):

@@ -16,7 +16,7 @@ from support.queues import open_queue, plan_text, statuses
 
 # A marked job kills or freezes its worker, once. A frozen worker wakes to find the job another's.
 HANDLER = """
-import os, signal
+import os, signal, time
 import qmigrate
 
 ledger = os.open(f"ledger-{os.getpid()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -35,7 +35,10 @@ def handle(job):
             os.write(ledger, b"refused %d 0\\n" % job.id)
         else:
             os.write(ledger, b"accepted %d 0\\n" % job.id)
+        open(f"answered-{job.id}", "w").close()
         return
+    while mark == "freeze" and not os.path.exists(f"answered-{job.id}"):
+        time.sleep(0.01)  # while the job still runs, only its token can refuse the old owner
     os.write(ledger, b"ran %d %d\\n" % (job.id, job.attempt))
 """
 
@@ -73,11 +76,11 @@ def run_ledger(db, url, folder, *, processes, jobs, marks=0, lease=60, chaos=0.0
             else:
                 ledger.stale[event] += 1
 
+    assert ledger.stale == Counter(refused=marks), ledger.stale
     assert statuses(db) == {"done": jobs}
     for job in db.jobs.find({}, {"completions": 1, "attempts": 1, "_lease": 1}):
         assert job["completions"] == 1 and "_lease" not in job, job
         assert ledger.runs[job["_id"], job["attempts"]], f"its last owner never ran {job}"
-    assert ledger.stale == Counter(refused=marks), ledger.stale
     return ledger
 
 

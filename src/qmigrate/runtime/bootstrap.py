@@ -1,6 +1,8 @@
 """Making a target keep a plan's rules: on every boot, and at each step of a move."""
 
 import logging
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -8,6 +10,7 @@ from pymongo import database
 from pymongo.errors import OperationFailure
 
 from qmigrate.plan.model import Plan
+from qmigrate.plan.rules import Index
 from qmigrate.runtime.changes import EXPIRE, Change, Found, Goal, Report, collection_changes
 from qmigrate.runtime.client import Database, Document, open_database
 from qmigrate.runtime.counters import declare_counters, read_counters, start_counters
@@ -36,6 +39,7 @@ from qmigrate.runtime.validators import validator_of
 log = logging.getLogger("qmigrate")
 
 _KEYS_SHOWN = 5
+_SUSPECTS_AT_ONCE = 500
 
 
 class Duplicates(msgspec.Struct, frozen=True):
@@ -124,24 +128,29 @@ def find_duplicates(db: Database, plan: Plan) -> list[Duplicates]:
         for index_name, index in planned_indexes(plan, name).items():
             if not index.unique or found.indexes.get(index_name, {}).get("unique"):
                 continue
-            value = [{"$ifNull": [f"${field}", None]} for field in index.keys]
-            pipeline: list[Document] = [
-                {"$match": index.where.value if index.where else {}},
-                {
-                    "$group": {
-                        "_id": value,
-                        "keys": {"$firstN": {"input": "$_id", "n": _KEYS_SHOWN}},
-                    }
-                },
-                {"$match": {"keys.1": {"$exists": True}}},
-                {"$group": {"_id": None, "values": {"$sum": 1}, "keys": {"$first": "$keys"}}},
-            ]
-            collation = collation_of(index)
-            duplicates += [
-                Duplicates(name, index_name, group["values"], group["keys"])
-                for group in db[name].aggregate(pipeline, collation=collation, allowDiskUse=True)
-            ]
+            # A long scan meets a document twice if a follower rewrites it meanwhile. So it only
+            # names suspects, and a quick look at those decides.
+            suspects = _repeats(db, name, index, {})
+            count, sample = 0, None
+            while ids := [key for keys in islice(suspects, _SUSPECTS_AT_ONCE) for key in keys]:
+                for keys in _repeats(db, name, index, {"_id": {"$in": ids}}):
+                    count, sample = count + 1, sample or keys
+            if sample:
+                duplicates.append(Duplicates(name, index_name, count, sample))
     return duplicates
+
+
+def _repeats(db: Database, name: str, index: Index, among: Document) -> Iterator[list[Any]]:
+    """For each value that repeats, the _ids of some documents that hold it."""
+    value = [{"$ifNull": [f"${field}", None]} for field in index.keys]
+    pipeline: list[Document] = [
+        {"$match": among},
+        {"$match": index.where.value if index.where else {}},
+        {"$group": {"_id": value, "keys": {"$firstN": {"input": "$_id", "n": _KEYS_SHOWN}}}},
+        {"$match": {"keys.1": {"$exists": True}}},
+    ]
+    groups = db[name].aggregate(pipeline, collation=collation_of(index), allowDiskUse=True)
+    return (group["keys"] for group in groups)
 
 
 def prepare_unique(db: Database, plan: Plan) -> None:
