@@ -105,7 +105,7 @@ def _unfinished(
     not_done = {"$nor": [queue.done.filter]} if queue.done.filter else {}
     answers = server.collection.aggregate([{"$match": not_done}, {"$facet": facets}])
     # For a database that does not exist, mongos gives no document at all.
-    found: Document = next(answers, None) or {name: [] for name in facets}
+    found: Document = next(answers, {name: [] for name in facets})
     counts = {name: sum(each["n"] for each in result) for name, result in found.items()}
     return counts, found["ready"][0]["since"] if found["ready"] else None
 
