@@ -107,7 +107,8 @@ def test_workers_stop_when_the_command_is_killed(source, target, dask, arguments
 
     written = target.jobs.count_documents({})
     wait_until(lambda: not dask.running())
-    assert target.jobs.count_documents({}) <= written + 2 * 26  # each may have a batch on its way
+    on_their_way = 2 * 8 * 26  # at most: workers, batches, rows
+    assert target.jobs.count_documents({}) <= written + on_their_way
     run("copy", *arguments)
     run("compare", *arguments[:2])
 
@@ -116,12 +117,14 @@ def test_a_follower_shuts_the_cluster_out_after_its_first_copy(source, target, a
     source.execute(KEYED)
 
     def token():
-        return target["_qmigrate"].find_one("migration")["mover"]["token"]
+        assert copy.poll() is None, finish(copy, code=None).output
+        return (target["_qmigrate"].find_one("migration") or {}).get("mover", {}).get("token")
 
-    copy = start("copy", *arguments, "--follow", "--max-rate", 12_000)
+    source.execute("BEGIN; SELECT pg_current_xact_id()")  # the slot, and so the copy, waits for it
+    copy = start("copy", *arguments, "--follow")
     try:
-        wait_until(lambda: target.jobs.count_documents({}))
-        given_to_workers = token()
+        given_to_workers = wait_until(token)
+        source.execute("COMMIT")
         wait_until(lambda: token() != given_to_workers)
         source.execute("UPDATE jobs SET body = 'followed' WHERE id = 1")
         wait_until(lambda: target.jobs.find_one(1)["body"] == "followed")
