@@ -1,11 +1,11 @@
 """Plans, tables and fences that change between two steps of a move."""
 
-import itertools
 import threading
 from pathlib import Path
 
 import psycopg
 import pytest
+from pymongo import WriteConcern
 
 import qmigrate
 from qmigrate.runtime.bootstrap import find_duplicates
@@ -119,18 +119,19 @@ def test_a_long_reader_stops_a_cutover_but_not_the_workers(source, urls):
 def test_a_document_that_is_being_rewritten_is_not_its_own_duplicate(target, urls):
     target.jobs.drop()
     target.jobs.insert_many({"_id": n, "ticket": n} for n in range(20_000))
-    done = threading.Event()
+    plan, jobs = (
+        qmigrate.connect(target).plan,
+        target.jobs.with_options(write_concern=WriteConcern(1)),
+    )
 
     def rewrite():  # as a follower does
-        for n in itertools.takewhile(lambda _: not done.is_set(), range(20_000)):
-            target.jobs.insert_one(target.jobs.find_one_and_delete({"_id": n}))
+        for n in range(500):
+            jobs.insert_one(jobs.find_one_and_delete({"_id": n}))
 
     thread = threading.Thread(target=rewrite)
     thread.start()
-    found = [find_duplicates(target, qmigrate.connect(target).plan) for _ in range(3)]
-    done.set()
-    thread.join()
-    assert found == [[], [], []]
+    while thread.is_alive():
+        assert find_duplicates(target, plan) == []
 
 
 def test_a_job_that_cannot_be_requeued_is_named(source, target, urls):

@@ -85,6 +85,12 @@ def hold_lease(db: Database, command: str, relieve: str | None = None) -> Iterat
         threading.Thread(target=mover.renew_until, args=[done], daemon=True).start()
         try:
             yield mover
+        except Exception:
+            # What a successor has changed shows as all manner of errors.
+            with suppress(errors.PyMongoError), pymongo.timeout(2):
+                if not records(db).find_one(_held_by(mover.token), {"_id": 1}):
+                    raise LeaseTaken from None
+            raise
         finally:
             done.set()
             with suppress(errors.PyMongoError), pymongo.timeout(5):  # or else it runs out

@@ -3,7 +3,8 @@
 MongoDB's writers are shut out before the source's fence comes down, and stay shut out.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from qmigrate.catalog.layout import Layout, layouts_of
@@ -27,6 +28,7 @@ from qmigrate.transfer.tampering import digest_records, stored_digests
 
 # What the record's `decided` says comes next. From then on, SQL may be at work again.
 _LIFT, _COMMIT = "lift", "commit"
+_STUCK = "The rollback is unfinished, so perhaps neither side works. Run `qmigrate rollback` again."
 
 
 @dataclass
@@ -40,7 +42,7 @@ def rollback(
 ) -> Returned:
     if write_back:
         move.source.require("--write-back")
-    with hold_lease(move.db, "rollback", relieve=FOLLOW) as mover:
+    with hold_lease(move.db, "rollback", relieve=FOLLOW) as mover, _told_if_stuck(move, mover):
         move.require_same_source(mover.record)
         returned = Returned(mover.phase)
         with move.source.fence(mover.record["id"], mover.record["term"]) as fence:
@@ -59,6 +61,16 @@ def rollback(
                 phase=Phase.COPIED, digests=digests, decided=None, unfenced=None, unfinished=None
             )
         return returned
+
+
+@contextmanager
+def _told_if_stuck(move: Move, mover: Mover) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if "decided" in mover.record:
+            move.progress.step(_STUCK)
+        raise
 
 
 class _Return:
@@ -124,13 +136,15 @@ class _Return:
                 if "unfenced" in mover.record:
                     self._fence.lift(self._lock_seconds)  # a write-back's bare record
         except QmigrateError:
-            move.progress.step("Neither side may be working now. Run `qmigrate rollback` again.")
+            move.progress.step(_STUCK)
 
     def _bring_back(self, *, rehearse: bool) -> list[TableResult]:
         move = self._move
         with move.source.snapshot(self._plan.source) as snapshot:
             plan = move.plan_to_check(snapshot.catalog)
             layouts = layouts_of(snapshot.catalog, plan)
+            if self._fence.state() != "open":
+                self._fence.check(layouts)  # or a denial would leave both sides shut
             results = compare_expiring(move, snapshot, plan, complete=self._write_back)
             if self._source_moved_on(results):
                 results = []
