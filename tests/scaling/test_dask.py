@@ -127,7 +127,7 @@ def test_a_follower_shuts_the_cluster_out_after_its_first_copy(source, target, a
         source.execute("COMMIT")
         wait_until(lambda: token() != given_to_workers)
         source.execute("UPDATE jobs SET body = 'followed' WHERE id = 1")
-        wait_until(lambda: target.jobs.find_one(1)["body"] == "followed")
+        wait_until(lambda: target.jobs.find_one({"_id": 1, "body": "followed"}))
         run("compare", *arguments)
         run("cutover", *arguments[:2])
         finish(copy)

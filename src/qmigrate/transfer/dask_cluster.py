@@ -66,8 +66,10 @@ def _require_workers(client: Client) -> None:
 @contextmanager
 def _client(address: str) -> Iterator[Client]:
     _require_address(address)
-    for name in ("distributed", "tornado"):  # they log tracebacks for what is reported below
-        logging.getLogger(name).setLevel(logging.CRITICAL + 1)
+    # These log tracebacks for what is reported below. Dask gives some a level of their own.
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] in ("distributed", "tornado", "asyncio"):
+            logging.getLogger(name).setLevel(logging.CRITICAL + 1)
     warnings.filterwarnings("ignore", module=r"distributed\.")
     try:
         with Client(address, timeout=_CONNECT_SECONDS, set_as_default=False) as client:
