@@ -12,6 +12,7 @@ import pytest
 
 import qmigrate
 from qmigrate.cli.app import app
+from qmigrate.runtime.phase import read_phase
 from support import ledger
 from support.commands import finish, run, start, wait_until, workers_of
 from support.moves import following, leftovers
@@ -74,12 +75,14 @@ def test_each_command_works_with_its_privileges_and_not_with_fewer(servers):
             urls = [source] * bool(grants) + [target] * bool(roles)
             arguments = [name, *urls, *options, *ARGUMENTS.get(name, ())]
             leave_work_for(command, db)
-            if grants:
-                allow(servers, grants[:-1], roles)
-                assert_no_password(run(*arguments, code=4).output)
+            phase = read_phase(db)
             if roles:
                 allow(servers, grants, ["read"] if roles == ["readWrite"] else roles[:-1])
                 assert_no_password(run(*arguments, code=4).output)
+            if grants:
+                allow(servers, grants[:-1], roles)
+                assert_no_password(run(*arguments, code=4).output)
+            assert read_phase(db) == phase, f"{command} was refused only half-way"
             allow(servers, grants, roles)
             if command == "copy --follow":
                 follower = stack.enter_context(following(source, db, target))

@@ -3,6 +3,7 @@
 import socket
 import threading
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import dns.message
@@ -58,6 +59,9 @@ def test_each_form_of_source_works(items, closed, monkeypatch):
         " ".join(f"{name}={value}" for name, value in given.items()),
     ]:
         assert "items" in run("plan", url, "--no-rows", "--json").stdout, url
+    Path("services").write_text("[app]\n" + "".join(f"{k}={v}\n" for k, v in given.items()))
+    monkeypatch.setenv("PGSERVICEFILE", "services")
+    assert "items" in run("plan", "service=app", "--json").stdout
     for name, value in given.items():
         monkeypatch.setenv("PGDATABASE" if name == "dbname" else f"PG{name.upper()}", value)
     assert "items" in run("plan", "postgresql://", "--json").stdout
@@ -143,6 +147,14 @@ def test_a_target_with_the_sources_port(items):
     postgres = urlsplit(items.url).netloc.rpartition("@")[2]
     url = f"mongodb://{postgres}/app?serverSelectionTimeoutMS=300"
     assert "port" in run("status", url, code=4).stderr
+
+
+def test_an_applications_weaker_options_have_no_effect(items, target, target_url):
+    items.execute("INSERT INTO items VALUES (1)")
+    url = f"{target_url}{'&' if '?' in target_url else '?'}w=0&readPreference=secondary"
+    run("copy", items.url, url)
+    run("verify", url)
+    assert target["items"].find_one() == {"_id": 1}
 
 
 def test_options_that_do_not_fit_the_server(target_url):

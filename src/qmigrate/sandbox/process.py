@@ -5,17 +5,18 @@ import pwd
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 from tenacity import Retrying, retry_if_not_exception_type, stop_after_delay, wait_fixed
 
-from qmigrate.errors import Unreachable
+from qmigrate.errors import Unreachable, UsageError
+from qmigrate.sandbox.packages import cache_directory
 
 HOST = "127.0.0.1"
 
@@ -29,6 +30,15 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def _require_public(folder: Path, variable: str) -> None:
+    for each in (folder.resolve(), *folder.resolve().parents):
+        if not each.stat().st_mode & stat.S_IXOTH:
+            raise UsageError(
+                f"Root's sandbox runs its servers as nobody, who may not enter {each}. "
+                f"Set {variable} to a folder that everyone may enter."
+            )
+
+
 class Server(ABC):
     """Use as a context manager. Between `kill` and `start`, the port and the data stay."""
 
@@ -36,9 +46,12 @@ class Server(ABC):
 
     def __init__(self) -> None:
         self.port = free_port()
+        self._account = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
+        if self._account:
+            _require_public(Path(tempfile.gettempdir()), "TMPDIR")
+            _require_public(cache_directory(), "QMIGRATE_CACHE")
         self.directory = Path(tempfile.mkdtemp(prefix="qmigrate-"))
         self.log = self.directory / "log"
-        self._account = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
         self._process: subprocess.Popen[bytes] | None = None
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._kept = False
@@ -110,7 +123,7 @@ class Server(ABC):
 
     def _spawn(self, command: Sequence[str | Path]) -> subprocess.Popen[bytes]:
         account = self._account
-        with self.log.open("ab") as log, self._explaining_denial():
+        with self.log.open("ab") as log:
             return subprocess.Popen(
                 command,
                 cwd=self.directory,
@@ -123,17 +136,6 @@ class Server(ABC):
                 group=account.pw_gid if account else None,
                 extra_groups=[] if account else None,
             )
-
-    @contextmanager
-    def _explaining_denial(self) -> Iterator[None]:
-        try:
-            yield
-        except PermissionError as error:
-            user = "nobody, as whom root runs servers," if self._account else "this user"
-            raise Unreachable(
-                f"The sandbox cannot start: {user} may not run {error.filename}. "
-                "Set QMIGRATE_CACHE and TMPDIR to folders that everyone may enter."
-            ) from None
 
     def _dismiss_watchdog(self) -> None:
         if self._watchdog:
