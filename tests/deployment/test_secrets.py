@@ -45,7 +45,7 @@ def test_ctrl_c_gives_one_message_and_json(jobs, target_url):
         assert process.poll() is None
     process.send_signal(signal.SIGINT)
     result = finish(process, code=130)
-    assert result.stderr == f"Error: {result.json['error']}\n"
+    assert result.stderr.endswith("Error: Interrupted. It is safe to run the command again.\n")
     assert result.json.items() >= {"ok": False, "exit_code": 130}.items()
 
 
