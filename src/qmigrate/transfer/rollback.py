@@ -28,7 +28,7 @@ from qmigrate.transfer.tampering import digest_records, stored_digests
 
 # What the record's `decided` says comes next. From then on, SQL may be at work again.
 _LIFT, _COMMIT = "lift", "commit"
-_STUCK = "The rollback is unfinished, so perhaps neither side works. Run `qmigrate rollback` again."
+_STUCK = "If the rollback is unfinished, neither side may work. Run `qmigrate rollback` again."
 
 
 @dataclass
@@ -68,7 +68,7 @@ def _told_if_stuck(move: Move, mover: Mover) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if "decided" in mover.record:
+        if mover.phase is Phase.RETURNING:
             move.progress.step(_STUCK)
         raise
 
@@ -136,7 +136,8 @@ class _Return:
                 if "unfenced" in mover.record:
                     self._fence.lift(self._lock_seconds)  # a write-back's bare record
         except QmigrateError:
-            move.progress.step(_STUCK)
+            if mover.phase is Phase.LIVE:  # with validators that may still reject everything
+                move.progress.step(_STUCK)
 
     def _bring_back(self, *, rehearse: bool) -> list[TableResult]:
         move = self._move
