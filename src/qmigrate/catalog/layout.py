@@ -25,6 +25,7 @@ from qmigrate.errors import PlanError
 from qmigrate.plan.model import Collection, Column, Plan
 from qmigrate.plan.rules import Owner, Reference
 
+MICROSECONDS_BEFORE_2000 = 946_684_800_000_000
 TEXT = SqlType("text", "text")
 _CONVERTED = {
     "string": TEXT,

@@ -10,14 +10,13 @@ from zoneinfo import ZoneInfo
 from bson import Binary, DatetimeMS, Decimal128
 from bson.raw_bson import RawBSONDocument
 
-from qmigrate.catalog.layout import Layout, Slot, record_fields
+from qmigrate.catalog.layout import MICROSECONDS_BEFORE_2000, Layout, Slot, record_fields
 from qmigrate.catalog.tables import SqlType
 from qmigrate.codec.elements import RAW, wrap
 from qmigrate.codec.times import FIRST_DATE, INFINITE_MICROSECONDS, LAST_DATE, timestamp_text
 from qmigrate.plan.model import EXACT, LEASE, PARTITION
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECONDS_BEFORE_2000 = 946_684_800_000_000
 _MICROSECOND = timedelta(microseconds=1)
 _INFINITE_INTERVALS = {
     (2**31 - 1, 2**31 - 1, 2**63 - 1): "infinity",
@@ -183,7 +182,7 @@ def _time(value: Any, sql_type: SqlType, exact: Any, zone: str | None) -> str:
         offset = (_EPOCH + days * _MICROSECOND).astimezone(ZoneInfo(zone)).utcoffset()
         since_1970 += (offset or timedelta()) // _MICROSECOND
     suffix = "+00" if sql_type.kind == "timestamptz" else ""
-    return timestamp_text(since_1970 - _MICROSECONDS_BEFORE_2000, suffix)
+    return timestamp_text(since_1970 - MICROSECONDS_BEFORE_2000, suffix)
 
 
 def _interval(parts: Mapping[str, Any]) -> str:

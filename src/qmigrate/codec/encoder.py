@@ -17,10 +17,7 @@ from qmigrate.codec.columns import encode_column
 from qmigrate.codec.elements import DOCUMENT, ID, OBJECT_ID, id_element, name_of, wrap
 from qmigrate.codec.encoded import Encoded, Problem, documents
 from qmigrate.codec.unfit import unfit_problems
-from qmigrate.plan.model import EXACT, PARTITION
-
-# A document of MongoDB's full 16 MiB could be stored, but never claimed.
-MAX_DOCUMENT_BYTES = 16 * 1024 * 1024 - 16 * 1024
+from qmigrate.plan.model import EXACT, MAX_DOCUMENT_BYTES, PARTITION
 
 _TOO_LARGE = Problem(
     f"the document would pass the limit of {MAX_DOCUMENT_BYTES:,} bytes",

@@ -5,6 +5,7 @@ from datetime import date, datetime, timedelta
 
 import numpy as np
 
+from qmigrate.catalog.layout import MICROSECONDS_BEFORE_2000
 from qmigrate.codec.cells import Cells, Integers, Strips
 from qmigrate.codec.elements import DATE, DOCUMENT, INT32, INT64, STRING
 from qmigrate.codec.encoded import Encoded, Problem
@@ -14,7 +15,7 @@ FIRST_DATE, LAST_DATE = -62_135_596_800_000, 253_402_300_799_999
 INFINITE_MICROSECONDS = {2**63 - 1: "infinity", -(2**63): "-infinity"}
 
 _INFINITE_DAYS = {2**31 - 1: "infinity", -(2**31): "-infinity"}
-_MS_BEFORE_2000 = 946_684_800_000
+_MS_BEFORE_2000 = MICROSECONDS_BEFORE_2000 // 1000
 _MS_A_DAY = 86_400_000
 _DAYS_IN_400_YEARS = 146_097  # after which the calendar repeats
 _LATE_KEY = Problem("a timestamp this late does not fit an _id of int64 microseconds")
@@ -43,7 +44,7 @@ def days(cells: Cells, name: bytes) -> Encoded:
 
 def timestamp_keys(cells: Cells, name: bytes) -> Encoded:
     """Microseconds since 1970: as dates, two keys within a millisecond would be one."""
-    since_2000, shift = cells.numbers(">i8").astype(np.int64), _MS_BEFORE_2000 * 1000
+    since_2000, shift = cells.numbers(">i8").astype(np.int64), MICROSECONDS_BEFORE_2000
     finite = ~np.isin(since_2000, list(INFINITE_MICROSECONDS))
     too_late = np.flatnonzero(finite & (since_2000 >= 2**63 - 1 - shift))
     elements = Strips.of(len(cells), INT64 + name, (since_2000 + finite * shift).astype("<i8"))

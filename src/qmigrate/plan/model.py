@@ -1,5 +1,6 @@
 """The plan: which table becomes which collection, and the rules that each collection keeps."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -16,11 +17,17 @@ PARTITION = "_partition"  # the last part of an _id whose key is unique only per
 NO_FIELD = f"{LEASE}.none"  # an index key that no document has, and so is equal in all
 RESERVED_PREFIX = "_qmigrate"
 
+# A document of MongoDB's full 16 MiB could be stored, but never claimed.
+MAX_DOCUMENT_BYTES = 16 * 1024 * 1024 - 16 * 1024
+FIRST_DATE = datetime(1, 1, 1, tzinfo=UTC)  # the first that every driver reads
+
 # "date" is an instant, which may have a remainder; "day" is a BSON date at midnight UTC.
 FieldType = Literal[
     "bool", "int", "long", "double", "decimal", "string", "uuid", "binary",
     "date", "day", "json", "array", "object",
 ]  # fmt: skip
+NUMERIC: tuple[FieldType, ...] = ("int", "long", "double", "decimal")
+MAY_HAVE_REMAINDER: tuple[FieldType, ...] = ("date", "day", "array", "object")
 
 # "date" reads a number as epoch seconds, "date from milliseconds" as epoch milliseconds.
 Conversion = Literal["string", "milliseconds", "date", "date from milliseconds"]

@@ -9,8 +9,8 @@ from msgspec import Meta
 
 from qmigrate.plan.values import Bson, Model
 
-_CENTURY = 100 * 365 * 86_400  # far enough, and date arithmetic cannot overflow
-Seconds = Annotated[float, Meta(ge=0, le=_CENTURY)]
+CENTURY = 100 * 365 * 86_400  # far enough, and date arithmetic cannot overflow
+Seconds = Annotated[float, Meta(ge=0, le=CENTURY)]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 
@@ -117,7 +117,7 @@ class Queue(Model, frozen=True, kw_only=True):
     paused: Paused | None = None
     attempts: Attempts | None = None  # without it `fail` is final, and an expired lease never is
     backoff: Backoff = Backoff()
-    lease_seconds: Annotated[float, Meta(ge=0.1, le=_CENTURY)] = 60
+    lease_seconds: Annotated[float, Meta(ge=0.1, le=CENTURY)] = 60
     timeout: Timeout | None = None
     epoch: Literal["seconds", "milliseconds"] = "seconds"  # the unit of numeric times
     assumed: tuple[str, ...] = ()  # the parts that `plan` guessed; only its report reads this

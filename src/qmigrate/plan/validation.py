@@ -10,7 +10,15 @@ from bson import Decimal128
 
 from qmigrate.plan.decoding import KeyPath, key_path
 from qmigrate.plan.filters import PARTIAL_DEPTH, Filter, beyond_an_index, depth
-from qmigrate.plan.model import RESERVED_PREFIX, Collection, Column, Conversion, FieldType, Plan
+from qmigrate.plan.model import (
+    NUMERIC,
+    RESERVED_PREFIX,
+    Collection,
+    Column,
+    Conversion,
+    FieldType,
+    Plan,
+)
 from qmigrate.plan.names import RESERVED_FIELDS, is_collection_name, is_field_name, is_index_name
 from qmigrate.plan.queue import tested_fields
 from qmigrate.plan.queue_check import queue_problems
@@ -25,14 +33,13 @@ Problems: TypeAlias = Iterator[tuple[KeyPath, str]]
 MAX_TTL_SECONDS = 2**31 - 1
 MAX_INDEX_KEYS = 32
 
-_NUMBERS: tuple[FieldType, ...] = ("int", "long", "double", "decimal")
 _TIMES: tuple[FieldType, ...] = ("date", "day")
 _CONVERTS: dict[Conversion, tuple[FieldType, ...]] = {
     "milliseconds": (*_TIMES, "object"),
-    "date": _NUMBERS,
-    "date from milliseconds": _NUMBERS,
+    "date": NUMERIC,
+    "date from milliseconds": NUMERIC,
 }
-_GENERATES = {"now": (*_TIMES, *_NUMBERS), "today": _TIMES, "uuid": ("uuid", "string")}
+_GENERATES = {"now": (*_TIMES, *NUMERIC), "today": _TIMES, "uuid": ("uuid", "string")}
 _HOLDS: dict[FieldType, tuple[type, ...]] = {
     "bool": (bool,), "int": (int,), "long": (int,), "string": (str,),
     "double": (int, float, Decimal128), "decimal": (int, float, Decimal128),
@@ -176,7 +183,7 @@ def _default_problems(plan: Plan, column: Column, default: Default) -> Iterator[
         if default.counter not in plan.counters:
             hint = did_you_mean(default.counter, plan.counters)
             yield f'the plan has no counter "{default.counter}".{hint}'
-        elif stored not in _NUMBERS:
+        elif stored not in NUMERIC:
             yield f"a counter gives numbers, and this field is a {stored}. Remove the default."
     elif default.generate and stored not in _GENERATES[default.generate]:
         yield f'"{default.generate}" does not fit a {stored}. Change or remove the default.'
@@ -269,7 +276,7 @@ def _reference_problems(
 
 def _stored_form(column: Column) -> object:
     stored = column.stored_type
-    family = "number" if stored in _NUMBERS else "time" if stored in _TIMES else stored
+    family = "number" if stored in NUMERIC else "time" if stored in _TIMES else stored
     return family, None if stored == column.type else column.as_, column.zone or "UTC"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qmigrate.errors import UsageError
-from qmigrate.plan.model import Collection, Column
+from qmigrate.plan.model import NUMERIC, Collection, Column
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.fields import NUMERIC
 from qmigrate.runtime.indexes import IGNORE_CASE

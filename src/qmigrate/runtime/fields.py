@@ -12,7 +12,15 @@ from uuid import uuid4
 from bson import Int64, ObjectId
 
 from qmigrate.errors import UsageError
-from qmigrate.plan.model import EXACT, LEASE, PARTITION, Collection, Column
+from qmigrate.plan.model import (
+    EXACT,
+    LEASE,
+    MAY_HAVE_REMAINDER,
+    NUMERIC,
+    PARTITION,
+    Collection,
+    Column,
+)
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.conversion import converter, expectation
@@ -21,11 +29,9 @@ from qmigrate.runtime.refusals import Invalid
 
 Reserve: TypeAlias = Callable[[str, int], Iterable[int]]  # a counter's name, and how many values
 
-NUMERIC = ("int", "long", "double", "decimal")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _BAD_VALUE = (TypeError, ValueError, ArithmeticError)
-_MAY_HAVE_REMAINDER = ("date", "day", "array", "object")
 
 
 class Fields:
@@ -79,7 +85,7 @@ class Fields:
         for given, value in values.items():
             field = self.resolve(given)
             result[field] = stored = self.convert(field, value)
-            if (column := self.columns.get(field)) and column.stored_type in _MAY_HAVE_REMAINDER:
+            if (column := self.columns.get(field)) and column.stored_type in MAY_HAVE_REMAINDER:
                 result[IN_EXACT + field] = None
                 if column.stored_type == "date" and stored:
                     result[field], result[IN_EXACT + field] = _split(stored, column)
@@ -127,8 +133,8 @@ class Fields:
             if rule.counter:
                 values = iter(reserve(rule.counter, len(lacking)))
                 if column.stored_type == "long":  # needs no check, and ids are many
-                    for row, value in zip(lacking, map(Int64, values), strict=True):
-                        row[field] = value
+                    for row, number in zip(lacking, map(Int64, values), strict=True):
+                        row[field] = number
                     continue
             elif rule.generate == "uuid" or column.stored_type in ("json", "array", "object"):
                 values = (self.default(field, now) for _ in lacking)

@@ -11,6 +11,7 @@ from pymongo.client_session import ClientSession
 from pymongo.errors import BulkWriteError, DocumentTooLarge
 
 from qmigrate.errors import QmigrateError
+from qmigrate.plan.model import MAX_DOCUMENT_BYTES
 from qmigrate.runtime.cascade import Cascade
 from qmigrate.runtime.client import CODEC, Document
 from qmigrate.runtime.counters import overtake, reserve
@@ -22,8 +23,6 @@ from qmigrate.runtime.paths import by_id, pick
 from qmigrate.runtime.refusals import DUPLICATE_KEY, Duplicate, Refused, refusal
 from qmigrate.runtime.target import BATCH, Target
 
-# A document of MongoDB's full 16 MiB could be stored, but never claimed.
-_MAX_BYTES = 16 * 1024 * 1024 - 16 * 1024
 _ENCODED_AT_ONCE = 100
 
 
@@ -167,7 +166,7 @@ def _check_storable(documents: list[Document]) -> None:
     """The driver would find out only after it had sent the documents before these."""
 
     def too_large(document: Document) -> bool:
-        return len(bson.encode(document, codec_options=CODEC)) > _MAX_BYTES
+        return len(bson.encode(document, codec_options=CODEC)) > MAX_DOCUMENT_BYTES
 
     if too_large({"": documents}) and any(map(too_large, documents)):
         raise DocumentTooLarge("no room would be left for a claim")

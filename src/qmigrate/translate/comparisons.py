@@ -6,11 +6,10 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
 
-from qmigrate.plan.model import EXACT
+from qmigrate.plan.model import EXACT, FIRST_DATE
 from qmigrate.translate.constants import NAN, Constant, single, to_bson
 from qmigrate.translate.filters import (
     ALWAYS,
-    FIRST_DATE,
     LAST_DATE,
     NEVER,
     Filter,

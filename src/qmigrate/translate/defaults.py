@@ -9,11 +9,12 @@ from bson import Decimal128
 from sqlglot import exp
 
 from qmigrate.catalog.tables import SqlColumn
+from qmigrate.plan.model import FIRST_DATE
 from qmigrate.plan.rules import Default
 from qmigrate.plan.values import Bson
 from qmigrate.translate.carried import Carried, Piece, carried, with_caveats
 from qmigrate.translate.constants import Constant, Interval, constant_of, rounded, to_bson
-from qmigrate.translate.filters import FIRST_DATE, LAST_DATE
+from qmigrate.translate.filters import LAST_DATE
 from qmigrate.translate.finding import Verdict
 from qmigrate.translate.sql import (
     Untranslatable,

@@ -9,13 +9,12 @@ from typing import Any
 
 from qmigrate.plan.filters import PARTIAL_DEPTH, beyond_an_index, conjuncts, depth
 from qmigrate.plan.filters import Filter as Filter
-from qmigrate.plan.model import FieldType
+from qmigrate.plan.model import FIRST_DATE, FieldType
 from qmigrate.translate.constants import NAN
 from qmigrate.translate.sql import Untranslatable
 
 ALWAYS: Filter = {}
 NEVER: Filter = {"$expr": False}
-FIRST_DATE = datetime(1, 1, 1, tzinfo=UTC)
 LAST_DATE = datetime(9999, 12, 31, 23, 59, 59, 999_000, tzinfo=UTC)
 
 _LOWEST: dict[FieldType, Any] = {

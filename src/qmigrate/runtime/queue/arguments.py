@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
 from qmigrate.errors import UsageError
+from qmigrate.plan.queue import CENTURY
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.fields import Fields
@@ -13,8 +14,6 @@ from qmigrate.runtime.queue.terms import Terms
 
 # A value of the first route field, several of them, or either for each field by name.
 Route: TypeAlias = Mapping[str, Any] | Iterable[Any] | str | int | None
-
-_CENTURY = 100 * 365 * 86_400
 
 
 class Arguments:
@@ -112,7 +111,7 @@ class Arguments:
 
 
 def checked_seconds(what: str, seconds: float, least: float = 0) -> float:
-    if not isinstance(seconds, int | float) or not least <= seconds <= _CENTURY:
+    if not isinstance(seconds, int | float) or not least <= seconds <= CENTURY:
         raise UsageError(f"{what} must be a number of seconds, from {least} to a century.")
     return seconds
 

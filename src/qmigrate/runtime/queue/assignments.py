@@ -7,7 +7,7 @@ every value from outside goes through $literal.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from qmigrate.plan.model import EXACT, LEASE
+from qmigrate.plan.model import EXACT, LEASE, MAY_HAVE_REMAINDER
 from qmigrate.plan.queue import State
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.queue.terms import Terms, in_seconds
@@ -15,7 +15,6 @@ from qmigrate.runtime.queue.terms import Terms, in_seconds
 LEASE_VERSION = 1
 REMOVE = "$$REMOVE"
 _LONGEST_ERROR = 4000
-_MAY_HAVE_REMAINDER = ("date", "day", "array", "object")
 
 Pipeline = list[Document]
 
@@ -153,7 +152,7 @@ class Assignments:
 
     def _forget_remainders(self, fields: Iterable[str]) -> Pipeline:
         """A field's leftover microseconds do not belong to its new value."""
-        stale = [name for name in fields if self._terms.type_of(name) in _MAY_HAVE_REMAINDER]
+        stale = [name for name in fields if self._terms.type_of(name) in MAY_HAVE_REMAINDER]
         return [{"$unset": [f"{EXACT}.{name}" for name in stale]}] if stale else []
 
 

@@ -1,15 +1,12 @@
 """A queue's times, attempts and groups as aggregation expressions. Every clock is the server's."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 from qmigrate.errors import UsageError
-from qmigrate.plan.model import Plan
+from qmigrate.plan.model import FIRST_DATE, NUMERIC, Plan
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.runtime.client import Document
 
-FIRST_DATE = datetime(1, 1, 1, tzinfo=UTC)
-_NUMERIC = ("int", "long", "double", "decimal")
 _NO_LIMIT = 2**31 - 1
 _DAY = 86_400
 
@@ -35,7 +32,7 @@ class Terms:
         return field != "_id" and not (field in self.columns and self.columns[field].required)
 
     def is_epoch(self, field: str) -> bool:
-        return self.type_of(field) in _NUMERIC
+        return self.type_of(field) in NUMERIC
 
     def in_milliseconds(self, field: str) -> bool:
         return self.queue.epoch == "milliseconds" or self.columns[field].as_ == "milliseconds"

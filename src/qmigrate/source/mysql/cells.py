@@ -14,13 +14,12 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from qmigrate.catalog.layout import Slot, Unfit
+from qmigrate.catalog.layout import MICROSECONDS_BEFORE_2000, Slot, Unfit
 from qmigrate.catalog.tables import SqlType
 
 _length, _int64, _double = Struct(">i").pack, Struct(">iq").pack, Struct(">id").pack
 _NULL = _length(-1)
 _YEAR_2000 = datetime(2000, 1, 1)
-_MICROSECONDS_BEFORE_2000 = 946_684_800_000_000
 _MICROSECOND = timedelta(microseconds=1)
 _ALWAYS_UNICODE = ("utf8mb4", "utf8mb3", "utf8", "latin1")
 _INTEGER_BYTES = {"int16": 2, "int32": 4, "int64": 8}
@@ -89,14 +88,14 @@ def parts_of(slot: Slot, value: str, *, loose: bool) -> list[Part]:
         if options.zone:
             shift = partial(_zoned_milliseconds, ZoneInfo(options.zone), options.exact)
             return number(_microseconds(value, kind), shift)
-        since = 0 if kind == "interval" else _MICROSECONDS_BEFORE_2000
+        since = 0 if kind == "interval" else MICROSECONDS_BEFORE_2000
         amount = f"({_microseconds(value, kind)} + {since}) * 0.001"
         return text(f"CONCAT({amount if options.exact else f'FLOOR({amount})'})")
     if options.as_:
         scale = 10**6 if options.as_ == "date" else 10**3
         amount = f"ROUND(CAST({value} AS DECIMAL(50, 9)) * {scale})"
         instead.append((f"ABS({amount}) > 9e18", _length(Unfit.TOO_FAR)))
-        return integer(f"CAST({amount} - {_MICROSECONDS_BEFORE_2000} AS SIGNED)", 8)
+        return integer(f"CAST({amount} - {MICROSECONDS_BEFORE_2000} AS SIGNED)", 8)
 
     match kind:
         case "bool":
@@ -187,5 +186,5 @@ def _zoned(zone: ZoneInfo, text: bytes) -> bytes:
 
 
 def _zoned_milliseconds(zone: ZoneInfo, exact: bool, text: bytes) -> bytes:
-    since_1970 = _in_utc(zone, text) + _MICROSECONDS_BEFORE_2000
+    since_1970 = _in_utc(zone, text) + MICROSECONDS_BEFORE_2000
     return sized(b"%de-3" % since_1970 if exact else b"%d" % (since_1970 // 1000))
