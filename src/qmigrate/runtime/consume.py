@@ -7,7 +7,6 @@ from typing import Any
 from qmigrate.errors import UsageError
 from qmigrate.plan.model import NUMERIC, Collection, Column
 from qmigrate.runtime.client import Document
-from qmigrate.runtime.fields import NUMERIC
 from qmigrate.runtime.indexes import IGNORE_CASE
 from qmigrate.runtime.paths import equal_to
 
