@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
@@ -69,36 +68,35 @@ def test_the_table_has_every_command():
 
 def test_each_command_works_with_its_privileges_and_not_with_fewer(servers):
     source, target, db = servers.source_url(), servers.target_url(), servers.client.app
-    with ExitStack() as stack:
-        for command, grants, roles in TABLE:
-            name, *options = command.split()
-            urls = [source] * bool(grants) + [target] * bool(roles)
-            arguments = [name, *urls, *options, *ARGUMENTS.get(name, ())]
-            leave_work_for(command, db)
-            phase = read_phase(db)
-            if roles:
-                allow(servers, grants, ["read"] if roles == ["readWrite"] else roles[:-1])
-                assert_no_password(run(*arguments, code=4).output)
-            if grants:
-                allow(servers, grants[:-1], roles)
-                assert_no_password(run(*arguments, code=4).output)
-            assert read_phase(db) == phase, f"{command} was refused only half-way"
-            allow(servers, grants, roles)
-            if command == "copy --follow":
-                follower = stack.enter_context(following(source, db, target))
+    for command, grants, roles in TABLE:
+        name, *options = command.split()
+        urls = [source] * bool(grants) + [target] * bool(roles)
+        arguments = [name, *urls, *options, *ARGUMENTS.get(name, ())]
+        leave_work_for(command, db)
+        phase = read_phase(db)
+        if roles:
+            allow(servers, grants, ["read"] if roles == ["readWrite"] else roles[:-1])
+            assert_no_password(run(*arguments, code=4).output)
+        if grants:
+            allow(servers, grants[:-1], roles)
+            assert_no_password(run(*arguments, code=4).output)
+        assert read_phase(db) == phase, f"{command} was refused only half-way"
+        allow(servers, grants, roles)
+        if command == "copy --follow":
+            with following(source, db, target) as follower:
                 servers.source.execute("INSERT INTO jobs (ticket) VALUES (0)")
                 wait_until(lambda: db.jobs.find_one({"ticket": 0}))
-                continue
-            assert_no_password(run(*arguments).output)
-            stored = servers.source.rows(
-                "SELECT description FROM pg_description WHERE objoid > 16383"
-            )
-            assert_no_password(f"{stored} {list(db['_qmigrate'].find())}")
-            if name == "rollback":
-                assert not leftovers(servers.source)
-                servers.client.drop_database("app")
-                run("copy", source, target)
-        assert_no_password(finish(follower).output + Path("qmigrate.toml").read_text())
+                follower.terminate()  # the next step takes its privileges away
+                assert_no_password(finish(follower).output)
+            continue
+        assert_no_password(run(*arguments).output)
+        stored = servers.source.rows("SELECT description FROM pg_description WHERE objoid > 16383")
+        assert_no_password(f"{stored} {list(db['_qmigrate'].find())}")
+        if name == "rollback":
+            assert not leftovers(servers.source)
+            servers.client.drop_database("app")
+            run("copy", source, target)
+    assert_no_password(Path("qmigrate.toml").read_text())
     assert servers.source.value("SELECT count(*) FROM jobs WHERE status = 'done'") == 20
     assert db["_qmigrate"].find_one("migration")["phase"] == "live"
 
