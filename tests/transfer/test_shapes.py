@@ -101,6 +101,10 @@ def test_two_rows_never_share_an_id(source, target, target_url):
         assert "same _id" in run("copy", source.url, target_url, code=1).stdout
     assert target.days.count_documents({}) == 1
 
+    source.execute("DELETE FROM days WHERE day <> 'infinity'")
+    run("copy", source.url, target_url)
+    assert target.days.find_one()["_exact"] == {"_id": "infinity"}
+
 
 @pytest.mark.parametrize(("encoding", "word"), [("LATIN1", "déjà"), ("EUC_JP", "日本語")])
 def test_other_encodings(new_source, target, target_url, encoding, word):

@@ -60,7 +60,9 @@ def encode_rows(layout: Layout, rows: Rows) -> Batch:
     key_parts = _key_parts(layout, cells, fields)
     ids = _ids(layout, key_parts, columns[-1])
 
-    row = sum((each for field, each in fields.items() if field != "_id"), Encoded(ids))
+    key_remainders = fields["_id"].exact if "_id" in fields else None
+    others = (each for field, each in fields.items() if field != "_id")
+    row = sum(others, Encoded(ids, key_remainders))
     exact = (
         documents(DOCUMENT + name_of(EXACT), row.exact, keep_empty=False)
         if row.exact
