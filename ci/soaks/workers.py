@@ -15,7 +15,8 @@ def main(arguments):
     parser.add_argument("--jobs", type=int, default=100_000)
     size = vars(parser.parse_args(arguments))
 
-    rounds = {"undisturbed": {}, "disturbed": {"marks": 10, "lease": 3, "chaos": 1.0}}
+    marks = min(10, size["processes"] - 1)  # one must stay awake to take the frozen ones' jobs
+    rounds = {"undisturbed": {}, "disturbed": {"marks": marks, "lease": 3, "chaos": 1.0}}
     with Mongo(cache_gb=1) as server:
         for name, trouble in rounds.items():
             url = server.url(name)

@@ -9,6 +9,8 @@ from qmigrate.runtime.client import CODEC
 from qmigrate.sandbox.mongo import Mongod, join_replica_set
 from support.commands import wait_until
 
+_PATIENCE = "electionTimeoutMillis"
+
 
 class Trio:
     def __enter__(self):
@@ -19,9 +21,12 @@ class Trio:
                 member: stack.enter_context(MongoClient(member.url(), directConnection=True))
                 for member in self.members
             }
-            # Elections are called, not awaited: a short time-out would fire on a busy machine.
             settings = {"heartbeatIntervalMillis": 250, "catchUpTimeoutMillis": 0}
-            join_replica_set("trio", self.members, settings=settings)
+            join_replica_set("trio", self.members, settings=settings | {_PATIENCE: 1500})
+            # Later elections are called, since a short time-out would fire on a busy machine.
+            config = self._admin(self.primary(), "replSetGetConfig")["config"]
+            config["settings"][_PATIENCE] = 10_000
+            self._admin(self.primary(), "replSetReconfig", config, force=True)
             self.client = stack.enter_context(MongoClient(self.url("")))
             self._stack = stack.pop_all()
         return self
