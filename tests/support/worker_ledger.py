@@ -37,7 +37,9 @@ def handle(job):
             os.write(ledger, b"accepted %d 0\\n" % job.id)
         open(f"answered-{job.id}", "w").close()
         return
-    while mark == "freeze" and not os.path.exists(f"answered-{job.id}"):
+    for _ in range(2000 if mark == "freeze" else 0):
+        if os.path.exists(f"answered-{job.id}"):
+            break
         time.sleep(0.01)  # while the job still runs, only its token can refuse the old owner
     os.write(ledger, b"ran %d %d\\n" % (job.id, job.attempt))
 """
