@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from qmigrate.runtime.phase import Phase
+from qmigrate.runtime.target import TRUSTED_SECONDS
 from support.commands import finish, run, start, wait_until
 from support.queues import (
     expire_leases,
@@ -160,6 +162,7 @@ def test_a_worker_claims_only_while_mongodb_owns_the_jobs(target):
         set_phase(target, "live")
         assert started.wait(30)
         set_phase(target, "returning")
+        time.sleep(TRUSTED_SECONDS[Phase.LIVE])  # as a rollback does
         go_on.set()
         wait_until(lambda: "done" in statuses(target))
         time.sleep(0.4)

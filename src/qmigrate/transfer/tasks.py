@@ -22,7 +22,8 @@ from qmigrate.transfer.target import Target
 _BATCH_ROWS = 10_000
 _NAME_BYTES = 4 * 1024 * 1024  # of field names in a batch: NULLs are small in SQL but not in BSON
 # While MongoDB takes these, the next batch is read and encoded.
-_BATCHES_IN_FLIGHT, _BYTES_IN_FLIGHT = 8, 6 * 1024 * 1024
+_BATCHES_IN_FLIGHT, _BYTES_IN_FLIGHT = 8, 2 * 1024 * 1024
+_NEAR_SECONDS, _MORE_WHEN_FAR = 0.005, 4
 # What a document costs the server beyond its bytes. More large inserts at once only contend.
 _DOCUMENT_WEIGHT = 300
 
@@ -65,6 +66,8 @@ def run_task(
     in_flight: deque[tuple[Outcome, int, Future[TableResult]]] = deque()
     rate, started, read = task.rows_per_second, time.monotonic(), 0
 
+    most_bytes = _BYTES_IN_FLIGHT * (_MORE_WHEN_FAR if db is not None and _is_far(db) else 1)
+
     def collect() -> None:
         outcome, _, future = in_flight.popleft()
         outcome.result.add(future.result(), task.most_differences)
@@ -83,7 +86,7 @@ def run_task(
                     )
                 while (
                     len(in_flight) >= _BATCHES_IN_FLIGHT
-                    or sum(size for _, size, _ in in_flight) > _BYTES_IN_FLIGHT
+                    or sum(size for _, size, _ in in_flight) > most_bytes
                 ):
                     collect()
                 size = sum(map(len, batch.documents), _DOCUMENT_WEIGHT * len(batch.documents))
@@ -103,6 +106,12 @@ def run_task_elsewhere(task: Task, target_url: str | None) -> list[Outcome]:
 
 
 _database = cache(connect_database)
+
+
+def _is_far(db: Database) -> bool:
+    """Then a worker would idle through each round trip, unless it sends ahead."""
+    servers = db.client.topology_description.known_servers
+    return any((each.round_trip_time or 0) > _NEAR_SECONDS for each in servers if each.is_writable)
 
 
 def _settle(task: Task, db: Database | None, piece: Piece, batch: Batch) -> TableResult:
