@@ -7,6 +7,7 @@ import pytest
 from pymongo.errors import AutoReconnect
 
 import qmigrate
+from qmigrate.source.postgres.fence import PostgresFence
 from qmigrate.transfer.mover import Mover
 from support import ledger
 from support.commands import finish, run, start, wait_until
@@ -195,3 +196,20 @@ def test_a_second_target_cannot_take_a_fenced_source(jobs, target_url, mongo_cli
             assert "another MongoDB database" in run(command, jobs.url, other_url, code=3).stderr
     finally:
         mongo_client.drop_database(f"{target.name}_2")
+
+
+def test_a_claim_that_got_around_the_gate_is_found_under_the_lock(
+    jobs, target, target_url, monkeypatch
+):
+    close = PostgresFence.close
+
+    def claim_first(*arguments, **options):
+        jobs.execute(f"""
+            ALTER TABLE jobs DISABLE TRIGGER _qmigrate_gate_0_update; {ledger.CLAIM};
+            ALTER TABLE jobs ENABLE ALWAYS TRIGGER _qmigrate_gate_0_update
+        """)
+        return close(*arguments, **options)
+
+    monkeypatch.setattr(PostgresFence, "close", claim_first)
+    assert "public.jobs: 5" in run("cutover", jobs.url, target_url, code=3).stderr
+    assert_sql_still_owns(jobs, target)

@@ -1,12 +1,12 @@
 """Documents back into SQL text. It accepts what applications write, and names what does not fit."""
 
-import json
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 from zoneinfo import ZoneInfo
 
+import msgspec
 from bson import Binary, DatetimeMS, Decimal128
 from bson.raw_bson import RawBSONDocument
 
@@ -32,7 +32,7 @@ def decode_row(
     layout: Layout, document: bytes, only: tuple[str, ...] | None = None
 ) -> dict[str, str | None]:
     """SQL text by column name, of all fields or `only` these. Owner copies have no column."""
-    fields = RawBSONDocument(document, RAW)
+    fields = dict(RawBSONDocument(document, RAW).items())
     known = {slot.field for slot in layout.slots} | {"_id", EXACT, LEASE}
     for field, value in fields.items():
         if field not in known and value is not None:
@@ -150,6 +150,8 @@ def _number(value: Any) -> Decimal:
 
 
 def _integer(value: Any) -> int:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return int(value)
     number = _number(value)
     if not number.is_finite() or number != int(number):
         raise Misfit("is not a whole number")
@@ -195,12 +197,12 @@ def _interval(parts: Mapping[str, Any]) -> str:
 
 
 def _json(value: Any) -> str:
+    if value is None or type(value) in (str, bool, int):
+        return msgspec.json.encode(value).decode()
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_json(key)}: {_json(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_json, value)) + "]"
-    if value is None or isinstance(value, str | bool):
-        return json.dumps(value, ensure_ascii=False)
     if not isinstance(value, int | float | Decimal128) or not _number(value).is_finite():
         raise Misfit("holds a value that JSON has no form for")
     return str(_number(value))

@@ -80,7 +80,10 @@ def _day_and_era(since_2000: int) -> tuple[str, str]:
     cycles, within = divmod(since_2000, _DAYS_IN_400_YEARS)
     day = date(2000, 1, 1) + timedelta(within)
     year = day.year + 400 * cycles
-    return f"{year if year > 0 else 1 - year:04}-{day:%m-%d}", "" if year > 0 else " BC"
+    return (
+        f"{year if year > 0 else 1 - year:04}-{day.month:02}-{day.day:02}",
+        "" if year > 0 else " BC",
+    )
 
 
 def _dates(

@@ -36,6 +36,10 @@ SILENCE_SECONDS = 8  # after which the server frees the locks of a mover that is
 _FENCE_LOCK = 0x716D_6967_7261_7465  # "qmigrate"
 _KEYS_NAMED = 10
 
+_GATE = """
+    SELECT count(*), string_agg(oid || ' ' || xmin, ' ' ORDER BY oid) FROM pg_trigger
+    WHERE tgrelid = ANY (%s::oid[]) AND starts_with(tgname, '_qmigrate_gate_') AND tgenabled = 'A'
+"""
 _FENCED = """
     SELECT DISTINCT tgrelid::regclass::text FROM pg_trigger JOIN pg_proc AS p ON p.oid = tgfoid
     WHERE p.pronamespace = to_regnamespace(%s)
@@ -48,6 +52,7 @@ class PostgresFence:
     ) -> None:
         self.connection, self._wrapped = connection, wrapped
         self._fresh = FenceRecord(FENCE_VERSION, migration, term)
+        self._idle_behind: str | None = None  # the gate as it stood when no job was running
         connection.pin(synchronous_commit="on")  # a crash must not undo a fence
 
     def state(self) -> Literal["open", "gated", "closed"]:
@@ -70,7 +75,7 @@ class PostgresFence:
             raise AccessDenied("\n  ".join([heading, *missing]))
 
     def running(self, queues: list[QueueTable]) -> list[RunningJobs]:
-        found = []
+        found, gate = [], self._gate(queues)
         with self.connection.transaction():
             renamed = renamed_tables(self.connection)
             self.connection.execute(USERS_SEARCH_PATH)
@@ -86,6 +91,7 @@ class PostgresFence:
                 ).fetchall()
                 if rows:
                     found.append(RunningJobs(table.label, rows[0][1], [row[0] for row in rows]))
+        self._idle_behind = None if found else gate
         return found
 
     def gate(self, queues: list[QueueTable], patience: float) -> None:
@@ -106,7 +112,9 @@ class PostgresFence:
         modes |= {each.sql: "EXCLUSIVE" for each in self.members(layouts) if each.sql not in modes}
         running: list[RunningJobs] = []
         with self.locked(modes, patience) as record:
-            if idle and (running := self.running(queues)):
+            # Counting may read a whole table. Behind an untouched gate, the count is still none.
+            proven = self._idle_behind is not None and self._idle_behind == self._gate(queues)
+            if idle and not proven and (running := self.running(queues)):
                 raise psycopg.Rollback
             if not record.closed:
                 # Listed again, since a partition may have come while the locks were awaited.
@@ -198,6 +206,15 @@ class PostgresFence:
         self._store(
             msgspec.structs.replace(record, closed=True, renames=renames, grants=tuple(grants))
         )
+
+    def _gate(self, queues: list[QueueTable]) -> str | None:
+        """The versions of its triggers; None unless they stop every claim on every partition."""
+        queues = [queue for queue in queues if queue.running]
+        oids = [member.oid for member in self.members(queue.layout for queue in queues)]
+        ((count, versions),) = self.connection.execute(_GATE, [oids])
+        # A running row could enter a filter without being claimed.
+        filtered = any(queue.layout.collection.rows for queue in queues)
+        return str(versions) if count == 2 * len(oids) and not filtered else None
 
     def _store(self, record: FenceRecord) -> None:
         text = msgspec.json.encode(record).decode()

@@ -89,6 +89,7 @@ def blocking_claims(queues: list[QueueTable]) -> Iterator[str]:
                 f" ON {table} FOR EACH ROW WHEN ({condition}) EXECUTE FUNCTION"
                 f" {SCHEMA}.refuse('no new jobs start here during the move to MongoDB')"
             )
+            yield f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER _qmigrate_gate_{number}_{event}"
 
 
 def blocking_writes(member: Member) -> Iterator[str]:
