@@ -93,7 +93,7 @@ def test_a_killed_workers_slice_is_run_again_under_the_same_snapshot(
     assert max(starts.values()) == 2
     assert all(re.fullmatch(r"qmigrate_slice-[-0-9a-f]+", task) for task in starts)
     source.execute("INSERT INTO jobs SELECT * FROM kept; DELETE FROM kept")
-    assert run("compare", *arguments).json["read"] == ROWS
+    assert run("compare", *arguments, "--deep").json["read"] == ROWS
     run("copy", *arguments[:2])  # which would refuse if the recorded digest were wrong
 
 

@@ -124,19 +124,22 @@ def test_compare_names_each_kind_of_difference(items, target, target_url):
 
 
 @on_postgres
-def test_deep_catches_a_fault_that_the_encoder_makes_on_both_sides(items, target_url, monkeypatch):
-    from qmigrate.codec import numbers as codec
-
-    monkeypatch.setattr(codec, "_EXPONENT_BIAS", codec._EXPONENT_BIAS - 1)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_deep_catches_a_fault_that_the_encoder_makes_on_both_sides(
+    items, target_url, tmp_path, workers
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from qmigrate.codec import numbers\nnumbers._EXPONENT_BIAS -= 1\n"
+    )
+    faulty = os.environ | {"PYTHONPATH": str(tmp_path)}
     items.execute(
         "ALTER TABLE items ALTER price TYPE numeric; ALTER TABLE notes ADD cost numeric DEFAULT 5"
     )
-    run("copy", items.url, target_url)
-    run("compare", items.url, target_url)
-    assert (
-        run("compare", items.url, target_url, "--deep", "--json", code=1).json["different"]
-        == 20_001
-    )
+    arguments = (items.url, target_url, "--workers", workers, "--json")
+    finish(start("copy", *arguments, env=faulty))
+    finish(start("compare", *arguments, env=faulty))
+    found = finish(start("compare", *arguments, "--deep", env=faulty), code=1).json
+    assert (found["read"], found["different"]) == (20_003, 20_001)
 
 
 def test_all_workers_see_one_snapshot(items, target, target_url):

@@ -46,6 +46,7 @@ def program() -> None:
     if sys.argv[1:2] == ["work"]:  # a handler's own threads and exit hooks are left as they are
         return main()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start one for each core
+    gc.set_threshold(100_000)  # imports and batches are many objects and few cycles
     threading.excepthook = lambda failed: note(unexpected(failed.exc_value), "red")
     try:
         main()

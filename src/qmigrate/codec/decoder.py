@@ -33,6 +33,8 @@ def decode_row(
 ) -> dict[str, str | None]:
     """SQL text by column name, of all fields or `only` these. Owner copies have no column."""
     fields = dict(RawBSONDocument(document, RAW).items())
+    if isinstance(fields.get(EXACT), RawBSONDocument):
+        fields[EXACT] = dict(fields[EXACT].items())  # every field is looked up in it
     known = {slot.field for slot in layout.slots} | {"_id", EXACT, LEASE}
     for field, value in fields.items():
         if field not in known and value is not None:
@@ -242,6 +244,8 @@ def _record(fields: Mapping[str, Any], sql_type: SqlType, exact: Any, zone: str 
 
 
 def _part(exact: Any, place: str | int) -> Any:
+    if exact is None:
+        return None
     if isinstance(place, int):
         return exact[place] if isinstance(exact, list) and place < len(exact) else None
     return exact.get(place) if isinstance(exact, Mapping) else None

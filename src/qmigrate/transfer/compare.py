@@ -15,11 +15,10 @@ from qmigrate.runtime.phase import MIGRATION, Phase, read_record
 from qmigrate.source.interface import Reader, Snapshot
 from qmigrate.source.slices import Key
 from qmigrate.transfer.agreement import compare_batch
-from qmigrate.transfer.deep import judge_documents
 from qmigrate.transfer.keyed import descendants, rows_with_keys
 from qmigrate.transfer.move import Move
 from qmigrate.transfer.mover import live_mover
-from qmigrate.transfer.passes import compare_pass
+from qmigrate.transfer.passes import compare_pass, judge_pass
 from qmigrate.transfer.results import EVERY, MAX_NAMED, Difference, TableResult
 from qmigrate.transfer.target import Target
 
@@ -48,11 +47,7 @@ def compare(move: Move, *, deep: bool = False) -> list[TableResult]:
         else:
             results = compare_pass(move.setting, snapshot, layouts)
         if deep:
-            move.progress.step("Letting the source judge every decoded document")
-            with snapshot.shared.open() as reader:
-                for layout, result in zip(layouts, results, strict=True):
-                    if not result.unequal:
-                        judge_documents(reader, move.setting.target(layout), layout, result)
+            judge_pass(move.setting, snapshot, layouts, results)
     return results
 
 

@@ -1,4 +1,4 @@
-"""`compare --deep`: a check that does not rest on the encoder."""
+"""`compare --deep`: checks that do not rest on the encoder."""
 
 from qmigrate.catalog.layout import Layout
 from qmigrate.codec.decoder import decode_key, decode_row
@@ -8,26 +8,26 @@ from qmigrate.transfer.results import Difference, TableResult
 from qmigrate.transfer.target import Target
 
 
-def judge_documents(reader: Reader, target: Target, layout: Layout, result: TableResult) -> None:
-    """Decode every document, and add to `result` what the source finds unlike its row."""
-    if not layout.slots:
-        return
-    if not layout.collection.key:
-        sums = (
-            reader.checksum(layout, [decode_row(layout, each) for each in some])
-            for some in target.scan()
-            if some
-        )
-        if not result.expired and sum(sums) != reader.checksum(layout):
-            result.different += 1  # with no key there is no telling which, or how many
-        return
-    for documents in filter(None, target.scan()):
-        ids = list(map(id_element, documents))
-        partitions = [decode_key(layout, each) for each in ids] if layout.tagged else []
-        unequal = reader.unequal_fields(
-            layout, partitions, [decode_row(layout, each) for each in documents]
-        )
-        differences = [
-            Difference("different", ids[position], fields) for position, fields in unequal.items()
+def judge_documents(
+    reader: Reader, target: Target, layout: Layout, ids: list[bytes]
+) -> TableResult:
+    """Decode these documents, and name those that the source finds unlike their rows."""
+    differences = []
+    for documents in filter(None, target.scan_ids(ids)):
+        found = list(map(id_element, documents))
+        partitions = [decode_key(layout, each) for each in found] if layout.tagged else []
+        rows = [decode_row(layout, each) for each in documents]
+        differences += [
+            Difference("different", found[position], fields)
+            for position, fields in reader.unequal_fields(layout, partitions, rows).items()
         ]
-        result.add(TableResult(layout.name, different=len(differences), differences=differences))
+    return TableResult(layout.name, len(ids), different=len(differences), differences=differences)
+
+
+def sums_agree(reader: Reader, target: Target, layout: Layout) -> bool:
+    """For a table with no key, where there is no telling which rows differ, or how many."""
+    sums = (
+        reader.checksum(layout, [decode_row(layout, each) for each in documents])
+        for documents in filter(None, target.scan())
+    )
+    return sum(sums) == reader.checksum(layout)

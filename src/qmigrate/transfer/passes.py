@@ -11,6 +11,7 @@ from qmigrate.codec.elements import id_element
 from qmigrate.errors import CheckFailed
 from qmigrate.runtime.client import Database
 from qmigrate.source.interface import Snapshot
+from qmigrate.transfer.deep import sums_agree
 from qmigrate.transfer.digest import HashFile, among, content_hashes, count_surplus, hashes_of
 from qmigrate.transfer.failover import through_failover
 from qmigrate.transfer.mover import check_lease
@@ -20,7 +21,12 @@ from qmigrate.transfer.tasks import Piece, Task
 from qmigrate.transfer.workers import Effort, run_tasks
 
 _MIB = 1024 * 1024
-_TITLES = {"write": "Copying", "compare": "Comparing", "screen": "Checking rows"}
+_TITLES = {
+    "write": "Copying",
+    "compare": "Comparing",
+    "screen": "Checking rows",
+    "judge": "Judging decoded documents",
+}
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,22 @@ def compare_pass(
     return results
 
 
+def judge_pass(
+    setting: Setting, snapshot: Snapshot, layouts: list[Layout], results: list[TableResult]
+) -> None:
+    """Add to a compare's results what the source finds wrong in collections that it found equal."""
+    equal = {result.collection: result for result in results if not result.unequal}
+    layouts = [layout for layout in layouts if layout.slots and layout.name in equal]
+    keyed = [layout for layout in layouts if layout.collection.key]
+    for layout, found, _ in _run(setting, snapshot, keyed, Task("judge", snapshot.shared, [])):
+        equal[layout.name].add(replace(found, read=0))
+    with snapshot.shared.open() as reader:
+        for layout in layouts:
+            result, target = equal[layout.name], setting.target(layout)
+            if not (layout.collection.key or result.expired):
+                result.different += not through_failover()(sums_agree, reader, target, layout)
+
+
 def _run(
     setting: Setting,
     snapshot: Snapshot,
@@ -106,7 +128,8 @@ def _run(
 ) -> Iterator[tuple[Layout, TableResult, HashFile]]:
     total = sum(map(snapshot.size, layouts))
     workers = setting.effort.workers_for(total)
-    size = min(max(total // (workers * 6), _MIB // 4), 48 * _MIB)
+    largest = 8 * _MIB if task.action == "judge" else 48 * _MIB  # it holds a slice's keys
+    size = min(max(total // (workers * 6), _MIB // 4), largest)
     pieces = [
         Piece(layout, span, layout.name in empty)
         for layout in layouts

@@ -55,7 +55,10 @@ class Target:
 
     def fetch(self, ids: list[bytes]) -> list[bytes]:
         with answered():
-            return list(chain.from_iterable(self.scan(_with_ids(ids)))) if ids else []
+            return list(chain.from_iterable(self.scan_ids(ids))) if ids else []
+
+    def scan_ids(self, ids: list[bytes]) -> Iterator[list[bytes]]:
+        return self.scan(_with_ids(ids))
 
     def delete(self, ids: list[bytes], permit: Document) -> None:
         for start in range(0, len(ids), _IDS_AT_ONCE):
@@ -74,8 +77,8 @@ class Target:
                 yield list(split_documents(batch))  # type: ignore[arg-type]
 
     def count(self) -> int:
-        # The estimate is wrong after a crash.
-        return self.collection.count_documents({})
+        # The estimate is wrong after a crash. The hint spares reading the documents.
+        return self.collection.count_documents({}, hint={"_id": 1})
 
     def is_empty(self) -> bool:
         return self.collection.find_one({}, {"_id": 1}) is None

@@ -14,8 +14,9 @@ from qmigrate.runtime.client import Database, connect_database
 from qmigrate.source.interface import SharedSnapshot
 from qmigrate.source.slices import Span
 from qmigrate.transfer.agreement import compare_batch, tally, write_batch
+from qmigrate.transfer.deep import judge_documents
 from qmigrate.transfer.digest import Hashes, content_hashes, hashes_of
-from qmigrate.transfer.failover import target_errors
+from qmigrate.transfer.failover import target_errors, through_failover
 from qmigrate.transfer.results import MAX_NAMED, TableResult
 from qmigrate.transfer.target import Target
 
@@ -37,7 +38,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Task:
-    action: Literal["write", "compare", "screen"]
+    action: Literal["write", "compare", "screen", "judge"]
     snapshot: SharedSnapshot
     pieces: list[Piece]
     lease: str = ""  # the mover's token
@@ -52,20 +53,54 @@ class Outcome:
     hashes: list[Hashes] = field(default_factory=list)  # of keys, or with no key of contents
 
 
+Admit = Callable[[Piece, Batch], Batch]
+
+
 def batch_rows(layout: Layout) -> int:
     return min(_BATCH_ROWS, _NAME_BYTES // sum((len(s.field) + 2 for s in layout.slots), 1))
 
 
+class _Pace:
+    """Holds a task to its rate, if it has one."""
+
+    def __init__(self, rate: float | None) -> None:
+        self._rate, self._due = rate, time.monotonic()
+
+    def batch_rows(self, layout: Layout) -> int:
+        most = batch_rows(layout)
+        return min(most, int(self._rate / 4) + 1) if self._rate else most
+
+    def wait(self, rows: int) -> None:
+        if self._rate:
+            self._due += rows / self._rate
+            time.sleep(max(0, self._due - time.monotonic()))
+
+
 def run_task(
-    task: Task,
-    db: Database | None,
-    admit: Callable[[Piece, Batch], Batch] = lambda _, batch: batch,
+    task: Task, db: Database | None, admit: Admit = lambda _, batch: batch
 ) -> list[Outcome]:
     """An outcome for each piece."""
     outcomes = [Outcome(TableResult(piece.layout.name)) for piece in task.pieces]
-    in_flight: deque[tuple[Outcome, int, Future[TableResult]]] = deque()
-    rate, started, read = task.rows_per_second, time.monotonic(), 0
+    if task.action == "judge":
+        assert db is not None
+        _judge(task, db, admit, outcomes)
+    else:
+        _move(task, db, admit, outcomes)
+    return outcomes
 
+
+def run_task_elsewhere(task: Task, target_url: str | None) -> list[Outcome]:
+    """In another process. Errors are translated here: a driver's own can quote a row."""
+    with target_errors():
+        return run_task(task, _database(target_url) if target_url else None)
+
+
+_database = cache(connect_database)
+
+
+def _move(task: Task, db: Database | None, admit: Admit, outcomes: list[Outcome]) -> None:
+    in_flight: deque[tuple[Outcome, int, Future[TableResult]]] = deque()
+    pace = _Pace(task.rows_per_second)
     most_bytes = _BYTES_IN_FLIGHT * (_MORE_WHEN_FAR if db is not None and _is_far(db) else 1)
 
     def collect() -> None:
@@ -74,10 +109,7 @@ def run_task(
 
     with task.snapshot.open() as reader, ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as senders:
         for piece, outcome in zip(task.pieces, outcomes, strict=True):
-            most = batch_rows(piece.layout)
-            for rows in reader.read(
-                piece.layout, piece.span, min(most, int(rate / 4) + 1) if rate else most
-            ):
+            for rows in reader.read(piece.layout, piece.span, pace.batch_rows(piece.layout)):
                 batch = admit(piece, encode_rows(piece.layout, rows))
                 if task.action != "screen" and not piece.onto_nothing:
                     keyed = bool(piece.layout.collection.key)
@@ -91,21 +123,24 @@ def run_task(
                     collect()
                 size = sum(map(len, batch.documents), _DOCUMENT_WEIGHT * len(batch.documents))
                 in_flight.append((outcome, size, senders.submit(_settle, task, db, piece, batch)))
-                read += len(rows.starts)
-                if rate:
-                    time.sleep(max(0, started + read / rate - time.monotonic()))
+                pace.wait(len(rows.starts))
         while in_flight:
             collect()
-    return outcomes
 
 
-def run_task_elsewhere(task: Task, target_url: str | None) -> list[Outcome]:
-    """In another process. Errors are translated here: a driver's own can quote a row."""
-    with target_errors():
-        return run_task(task, _database(target_url) if target_url else None)
-
-
-_database = cache(connect_database)
+def _judge(task: Task, db: Database, admit: Admit, outcomes: list[Outcome]) -> None:
+    """The encoder only finds the documents. A compare has shown that its keys reach them all."""
+    pace = _Pace(task.rows_per_second)
+    with task.snapshot.open() as reader:
+        for piece, outcome in zip(task.pieces, outcomes, strict=True):
+            layout, keys = piece.layout, piece.layout.keys_only()
+            target = Target(db, layout.name)
+            # All read first, since the same connection judges.
+            for rows in list(reader.read(keys, piece.span, pace.batch_rows(layout))):
+                ids = admit(piece, encode_rows(keys, rows)).ids
+                found = through_failover()(judge_documents, reader, target, layout, ids)
+                outcome.result.add(found, task.most_differences)
+                pace.wait(len(ids))
 
 
 def _is_far(db: Database) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from psycopg import RawCursor
+from psycopg.rows import TupleRow
+from psycopg.types.array import ListBinaryDumper
 
 from qmigrate.catalog.layout import Layout, Slot, record_fields
 from qmigrate.catalog.tables import Leaf, SqlType
@@ -40,7 +42,7 @@ def unequal_fields(
     )
     return {
         position: tuple(slot.field for slot, flag in zip(slots, flags, strict=True) if flag)
-        for position, flags in RawCursor(connection).execute(query.encode(), values)
+        for position, flags in _cursor(connection).execute(query.encode(), values)
     }
 
 
@@ -61,8 +63,14 @@ def checksum(
     query = (
         f"SELECT coalesce(sum(hash_array_extended(ARRAY[{', '.join(judged)}], 0)), 0) FROM {origin}"
     )
-    ((total,),) = RawCursor(connection).execute(query.encode(), values, binary=True)
+    ((total,),) = _cursor(connection).execute(query.encode(), values, binary=True)
     return int(total)
+
+
+def _cursor(connection: Connection) -> RawCursor[TupleRow]:
+    cursor = RawCursor(connection)
+    cursor.adapters.register_dumper(list, ListBinaryDumper)  # as text, each item needs escaping
+    return cursor
 
 
 def _own(layout: Layout) -> list[Slot]:
