@@ -53,6 +53,7 @@ def test_times_are_stamped_on_insert_and_on_update(mysql, target, target_url):
     (old, new), now = target.t.find().sort("_id"), datetime.now(UTC)
     for moment in (old["changed"], new["changed"], new["due"] - timedelta(1)):
         assert abs(moment - now) < timedelta(minutes=5)
+    assert "_exact" not in new and not new["due"].microsecond
     assert len(new["token"]) == 36 and now - new["day"] < timedelta(1, 300)
 
 

@@ -256,7 +256,7 @@ def test_a_child_that_another_branch_removes_does_not_stop_a_set_null(target):
     assert_sound(target)
 
 
-def test_the_command_counts_refuses_and_deletes(store, target, target_url):
+def test_the_command_counts_refuses_and_deletes(store, target, target_url, monkeypatch):
     fill(target)
     store.insert("invoices", {"id": 1, "bot_id": 2})
     chain = [{"id": n, "after": n - 1} for n in range(11, 40)]
@@ -267,7 +267,9 @@ def test_the_command_counts_refuses_and_deletes(store, target, target_url):
     assert foreseen["deleted"] == {"users": 1, "bots": 1, "runs": 1, "notes": 30}
     assert foreseen["cleared"] == {"notes": 1}
     assert run("delete", target_url, "users", 1, "--json").json == foreseen | {"dry_run": False}
-    assert "Nothing to delete" in run("delete", target_url, "users", 1).stdout
+    assert "a collection and a key" in run("delete", "users", 1, code=2).stderr
+    monkeypatch.setenv("QMIGRATE_TARGET_URL", target_url)
+    assert "Nothing to delete" in run("delete", "users", 1).stdout
     assert_sound(target)
 
 

@@ -127,7 +127,7 @@ def test_expired_and_filtered_rows_stay_in_sql(source, target, target_url):
         plan.read_text().replace('table = "orders"', 'table = "orders"\nrows = "id <> 3"')
     )
     run("copy", source.url, target_url)
-    assert "remove 1 documents from users" in run("cutover", source.url, target_url).stderr
+    assert "remove from users: 1" in run("cutover", source.url, target_url).stderr
     run("sweep", target_url)
     assert run("compare", source.url, target_url, "--json").json["expired"] == 2
     target.orders.delete_many({})
@@ -167,3 +167,53 @@ def test_running_jobs_are_waited_for(source, target, target_url):
     finish(process)
 
     assert source.rows("SELECT status FROM jobs ORDER BY id") == [("done",), ("pending",)]
+
+
+@pytest.mark.parametrize("digits", [0, 2, 3, 5])
+def test_the_runtime_writes_only_times_that_the_column_can_hold(source, target, target_url, digits):
+    time = f"timestamptz({digits})"
+    source.execute(f"""
+        CREATE TABLE jobs (
+            id serial PRIMARY KEY, status text NOT NULL DEFAULT 'queued',
+            attempts int NOT NULL DEFAULT 0, run_at {time} NOT NULL DEFAULT now(),
+            started_at {time}, finished_at {time});
+        CREATE TABLE links (id serial PRIMARY KEY, given {time}, used_at {time})
+    """)
+    run("copy", source.url, target_url)
+    run("cutover", source.url, target_url)
+    store = qmigrate.connect(target)
+    jobs = store.queue("jobs")
+    for end in (jobs.complete, lambda job: jobs.fail(job, "no", delay=60.123)) * 4:
+        jobs.enqueue({})
+        end(jobs.claim("worker"))  # due at once, though the present may round upwards
+    jobs.enqueue({}, delay=60.123456)
+    given = [datetime(2030, 1, 1, 0, 0, 59, micro, UTC) for micro in (4, 5, 494_999, 999_995)]
+    store.insert_many("links", [{"given": each} for each in given])
+    assert store.consume("links", {"_id": 1}, mark="used_at")
+
+    run("rollback", source.url, target_url, "--write-back")
+
+    run("compare", source.url, target_url, "--deep")
+    assert source.rows("SELECT given FROM links ORDER BY id") == source.rows(
+        f"SELECT unnest(%s::{time}[])", [given]
+    )
+
+
+def test_short_text_in_a_char_column_still_equals_its_padded_copy(source, target, target_url):
+    source.execute("""
+        CREATE TABLE regions (code char(5) PRIMARY KEY);
+        CREATE TABLE sites (id serial PRIMARY KEY, region char(5) REFERENCES regions,
+                            tag char(4) UNIQUE);
+        INSERT INTO regions VALUES ('eu'); INSERT INTO sites (region, tag) VALUES ('eu', 'a')
+    """)
+    run("copy", source.url, target_url)
+    run("cutover", source.url, target_url)
+    store = qmigrate.connect(target)
+    with pytest.raises(qmigrate.Duplicate):
+        store.insert("sites", {"tag": "a"})
+    store.insert("sites", {"region": "eu", "tag": "b"})
+    assert store.update("sites", 1, {"tag": "c"})
+
+    run("rollback", source.url, target_url, "--write-back")
+
+    run("compare", source.url, target_url)

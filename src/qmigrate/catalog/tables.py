@@ -25,6 +25,7 @@ class SqlType:
     labels: tuple[str, ...] = ()  # of an enum, in order
     length: int | None = None
     digits: tuple[int, int] | None = None  # precision and scale
+    precision: int | None = None  # a timestamp's digits of a second, where fewer than six
     ignore_case: bool = False
     padded: bool = False  # char(n): trailing spaces are stored, and ignored in comparisons
     unsigned: bool = False

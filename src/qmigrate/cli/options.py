@@ -1,9 +1,12 @@
 """Arguments that several commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from qmigrate.errors import UsageError
 
 SourceUrl = Annotated[
     str,
@@ -43,3 +46,12 @@ WaitTimeout = Annotated[
 LockTimeout = Annotated[
     float, typer.Option(min=0.01, metavar="SECONDS", help="How long to try for the source's locks.")
 ]
+
+
+def url_and_two(arguments: list[str], wanted: str, example: str) -> tuple[str, str, str]:
+    """The URL comes first yet may be left out, which the parser cannot express."""
+    if len(arguments) == 2 and "://" not in arguments[0] and "QMIGRATE_TARGET_URL" in os.environ:
+        arguments = [os.environ["QMIGRATE_TARGET_URL"], *arguments]
+    if len(arguments) != 3:
+        raise UsageError(f"Give a MongoDB URL (or set QMIGRATE_TARGET_URL), {wanted}: {example}")
+    return arguments[0], arguments[1], arguments[2]

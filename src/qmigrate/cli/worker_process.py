@@ -1,7 +1,6 @@
 """What a worker's process needs around the loop: its signals, and its log on stderr."""
 
 import logging
-import os
 import signal
 import sys
 import threading
@@ -10,22 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 
 from qmigrate.cli.output import note
-from qmigrate.errors import UsageError
 from qmigrate.runtime.queue.job import log
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-def split_arguments(arguments: list[str]) -> tuple[str, str, str]:
-    """The URL comes first yet may be left out, which the parser cannot express."""
-    if len(arguments) == 2 and "://" not in arguments[0] and "QMIGRATE_TARGET_URL" in os.environ:
-        arguments = [os.environ["QMIGRATE_TARGET_URL"], *arguments]
-    if len(arguments) != 3:
-        raise UsageError(
-            "Give a MongoDB URL (or set QMIGRATE_TARGET_URL), a queue and a handler: "
-            "qmigrate work mongodb://HOST/DATABASE runs tasks:run"
-        )
-    return arguments[0], arguments[1], arguments[2]
 
 
 @contextmanager

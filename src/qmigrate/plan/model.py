@@ -1,7 +1,7 @@
 """The plan: which table becomes which collection, and the rules that each collection keeps."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -48,7 +48,9 @@ class Column(Model, frozen=True, kw_only=True):
     required: bool = False
     enum: tuple[str, ...] = ()  # in SQL's order
     max_length: int | None = None
+    padded: bool = False  # char(n): the runtime fills it to max_length with spaces
     digits: tuple[int, int] | None = None  # a numeric's precision and scale
+    precision: Annotated[int, msgspec.Meta(ge=0, le=6)] | None = None  # a time's digits of a second
     unsigned: bool = False  # never negative; a long is then a Decimal128 from 2**63 up
     ignore_case: bool = False
     default: Default | None = None

@@ -9,6 +9,7 @@ from qmigrate.plan.model import NUMERIC, Collection, Column
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.indexes import IGNORE_CASE
 from qmigrate.runtime.paths import equal_to
+from qmigrate.runtime.precision import on_server
 
 _EXPIRY_NAME = re.compile(
     r".*expir(e|es|ed|y|ation)(at|on|after|time|date|timestamp|ts|utc|ms)?"
@@ -81,5 +82,5 @@ def _marked(name: str, mark: str, column: Column) -> Any:
     if column.stored_type in NUMERIC:
         return _NOW_SECONDS
     if column.stored_type in ("bool", "date", "day"):
-        return True if column.stored_type == "bool" else "$$NOW"
+        return True if column.stored_type == "bool" else on_server(column)
     raise UsageError(f"{name}.{mark} cannot mark a document as used. Give a time or a boolean.")

@@ -14,6 +14,7 @@ from zoneinfo import ZoneInfo
 from bson import Binary, Decimal128, Int64
 
 from qmigrate.plan.model import Column
+from qmigrate.runtime.precision import rounded
 
 Converter: TypeAlias = Callable[[Any], Any]
 
@@ -28,6 +29,8 @@ def converter(column: Column) -> Converter:
             return partial(_limited_text, column) if plain else _text
         case "decimal":
             return partial(_decimal, column.digits)
+        case "date" if column.precision is not None:
+            return lambda value: rounded(column, _instant(column.zone, value))
         case "date":
             return partial(_instant, column.zone)
         case "long" if column.unsigned:
@@ -67,7 +70,7 @@ def _limited_text(column: Column, value: Any) -> str:
         raise ValueError
     if column.max_length is not None and len(text) > column.max_length:
         raise ValueError
-    return text
+    return text.ljust(column.max_length or 0) if column.padded else text
 
 
 def _boolean(value: Any) -> bool:

@@ -25,6 +25,7 @@ from qmigrate.plan.spelling import did_you_mean
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.conversion import converter, expectation
 from qmigrate.runtime.paths import IN_EXACT
+from qmigrate.runtime.precision import cut
 from qmigrate.runtime.refusals import Invalid
 
 Reserve: TypeAlias = Callable[[str, int], Iterable[int]]  # a counter's name, and how many values
@@ -94,7 +95,7 @@ class Fields:
     def stamps(self) -> Document:
         """What an update sets by itself."""
         now = datetime.now(UTC)
-        return {field: time_for(c, now) for field, c in self.columns.items() if c.on_update}
+        return {field: time_for(c, cut(c, now)) for field, c in self.columns.items() if c.on_update}
 
     def default(self, field: str, now: datetime) -> Any:
         """None for a field with no default, or with a counter."""
@@ -108,7 +109,7 @@ class Fields:
                 return uuid4()
             case rule if rule.generate:
                 today = now.replace(hour=0, minute=0, second=0, microsecond=0)
-                start = now if rule.generate == "now" else today
+                start = cut(column, now) if rule.generate == "now" else today
                 return time_for(column, start + timedelta(seconds=rule.plus_seconds))
         return None
 

@@ -109,5 +109,5 @@ def check_rules(move: Move, plan: Plan, *, built: bool) -> dict[str, int]:
         raise CheckFailed(listing("MongoDB's unique rules would refuse these:", duplicates))
     expiring = through_failover()(count_expiring, db, plan)
     for name, count in expiring.items():
-        say(f"TTL will remove {count:,} documents from {name}")
+        say(f"Documents that TTL will remove from {name}: {count:,}")
     return expiring

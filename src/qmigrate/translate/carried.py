@@ -23,7 +23,7 @@ class Piece:
 
     place: Literal[
         "indexes", "references", "checks",
-        "default", "on_update", "required", "enum", "max_length", "digits",
+        "default", "on_update", "required", "enum", "max_length", "digits", "precision",
     ]  # fmt: skip
     name: str
     value: Any

@@ -40,7 +40,9 @@ def plain_column(column: SqlColumn, field: str | None = None) -> Column:
         required=not column.nullable,
         enum=column.type.labels,
         max_length=column.type.length,
+        padded=column.type.padded and column.type.length is not None,
         digits=column.type.digits,
+        precision=column.type.precision,
         unsigned=column.type.unsigned,
         ignore_case=column.type.ignore_case,
     )

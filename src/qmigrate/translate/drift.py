@@ -67,8 +67,12 @@ def _column_drift(column: SqlColumn, planned: Column) -> Iterator[str]:
         yield f"the plan's enum lacks {', '.join(new)}"
     if planned.max_length is not None and (sql.length or math.inf) > planned.max_length:
         yield f"the source's {sql.name} allows more than max_length, {planned.max_length}"
+    if planned.padded and (not sql.padded or sql.length != planned.max_length):
+        yield f"the source has {sql.name}, but the plan pads it to {planned.max_length}"
     if planned.digits and planned.digits != sql.digits:
         yield f"the source has {sql.name}, but digits is {list(planned.digits)}"
+    if planned.precision not in (None, 6 if sql.precision is None else sql.precision):
+        yield f"the source has {sql.name}, but precision is {planned.precision}"
     if planned.zone and (sql.element or sql).kind == "timestamptz":
         yield f"{sql.name} has its own zone; remove `zone`"
 

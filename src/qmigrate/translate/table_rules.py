@@ -168,7 +168,12 @@ def _column_rules(scope: Scope, column: SqlColumn) -> Iterator[Carried]:
     if sql_type.digits:
         detail = f"`insert` and `update` round it and limit it as {sql_type.name}."
         yield rule("digits", Verdict.RUNTIME, detail, Piece("digits", name, sql_type.digits))
-    if (inner := sql_type.element) and (inner.labels or inner.length or inner.digits):
+    if sql_type.precision is not None and not planned.as_:
+        piece = Piece("precision", name, sql_type.precision)
+        yield rule("digits", Verdict.RUNTIME, f"Times are rounded as {sql_type.name}.", piece)
+    if (inner := sql_type.element) and (
+        inner.labels or inner.length or inner.digits or inner.precision is not None
+    ):
         yield rule("elements", Verdict.APPROXIMATE, f"Nothing checks that each is a {inner.name}.")
     if sql_type.ignore_case or not column.bytewise_equal:
         detail = "Queries match it exactly, unless they pass a case-insensitive collation."
@@ -205,7 +210,9 @@ def _changes(scope: Scope, column: SqlColumn, planned: Column) -> Iterator[str]:
     elif column.type.kind == "other":
         yield f"It is stored as text, and nothing checks that it is a valid {column.type.name}."
     elif column.type.padded:
-        yield "Its trailing spaces are stored, and now count in comparisons."
+        yield "Its trailing spaces are stored, and now count in your own queries."
+    elif column.type.kind in ("int16", "float32", "money"):
+        yield f"It is stored in a wider type, and nothing keeps it within {column.type.name}."
     if not planned.exact:
         yield "Its microseconds are dropped, so times within a millisecond become equal."
     if planned.zero_dates == "null":

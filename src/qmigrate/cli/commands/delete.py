@@ -2,15 +2,17 @@ from typing import Annotated
 
 import typer
 
-from qmigrate.cli.options import Json, MongoUrl, PlanFile
+from qmigrate.cli.options import Json, PlanFile, url_and_two
 from qmigrate.cli.output import print_json, print_table, say
 
 
 def delete(
-    url: MongoUrl,
-    collection: Annotated[str, typer.Argument(metavar="COLLECTION", help="As the plan names it.")],
-    key: Annotated[
-        str, typer.Argument(metavar="KEY", help="For a composite key, a JSON object or array.")
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[URL] COLLECTION KEY",
+            help="The URL may come from QMIGRATE_TARGET_URL. A composite key is JSON.",
+        ),
     ],
     plan: PlanFile = None,
     dry_run: Annotated[
@@ -21,6 +23,9 @@ def delete(
     """Delete one document, and follow its references as SQL did."""
     from qmigrate.runtime.store import connect
 
+    url, collection, key = url_and_two(
+        arguments, "a collection and a key", "qmigrate delete mongodb://HOST/DATABASE users 7"
+    )
     with connect(url, plan) as store:
         counts = store.delete(collection, store.fields(collection).read_key(key), dry_run=dry_run)
     if json:

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from qmigrate.cli.options import Json, PlanFile
+from qmigrate.cli.options import Json, PlanFile, url_and_two
 from qmigrate.cli.output import print_json, say
 
 
@@ -47,11 +47,13 @@ def work(
     """Run a worker: claim jobs and call a plain or async function with each."""
     from dataclasses import asdict
 
-    from qmigrate.cli.worker_process import split_arguments, worker_process
+    from qmigrate.cli.worker_process import worker_process
     from qmigrate.runtime.queue.loading import load_handler
     from qmigrate.runtime.store import connect
 
-    url, name, handler_name = split_arguments(arguments)
+    url, name, handler_name = url_and_two(
+        arguments, "a queue and a handler", "qmigrate work mongodb://HOST/DATABASE runs tasks:run"
+    )
     with worker_process(tracebacks=tracebacks, keep_stdout=json) as stop:
         handler = load_handler(handler_name)
         with connect(url, plan) as store:

@@ -10,6 +10,7 @@ from qmigrate.plan.queue import CENTURY
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.runtime.client import Document
 from qmigrate.runtime.fields import Fields
+from qmigrate.runtime.precision import cut
 from qmigrate.runtime.queue.terms import Terms
 
 # A value of the first route field, several of them, or either for each field by name.
@@ -37,7 +38,10 @@ class Arguments:
     ) -> Iterable[Mapping[str, Any]]:
         """Each job with what makes it ready, unless it brings its own."""
         now = datetime.now(UTC)
-        ready: Document = {field: self._time(field, now) for field in self._stamped}
+        ready: Document = {
+            field: self._time(field, cut(self._terms.columns.get(field), now))
+            for field in self._stamped
+        }
         ready |= self._queue.ready.set
         later: Document = {}
         if (seconds := self.delay(delay)) is not None:

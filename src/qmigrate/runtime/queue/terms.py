@@ -6,6 +6,7 @@ from qmigrate.errors import UsageError
 from qmigrate.plan.model import FIRST_DATE, NUMERIC, Plan
 from qmigrate.plan.spelling import did_you_mean
 from qmigrate.runtime.client import Document
+from qmigrate.runtime.precision import on_server
 
 _NO_LIMIT = 2**31 - 1
 _DAY = 86_400
@@ -39,6 +40,9 @@ class Terms:
 
     def time(self, field: str, seconds: Any = 0) -> Any:
         """Now plus `seconds` (a number or an expression), as this field stores a time."""
+        return on_server(self.columns.get(field), self._exact_time(field, seconds))
+
+    def _exact_time(self, field: str, seconds: Any) -> Any:
         moment = in_seconds(seconds)
         if not self.is_epoch(field):
             return moment
@@ -52,7 +56,7 @@ class Terms:
         """A filter. $expr alone would also match NULL, and the bare field keeps it indexable."""
         guard = {"$type": "number"} if self.is_epoch(field) else {"$gte": FIRST_DATE}
         ago = {"$multiply": [seconds_ago, -1]} if seconds_ago else 0
-        return {field: guard, "$expr": {"$lte": [f"${field}", self.time(field, ago)]}}
+        return {field: guard, "$expr": {"$lte": [f"${field}", self._exact_time(field, ago)]}}
 
     def duration(self, seconds: float | str) -> Any:
         """A constant, or a field that holds seconds or an interval."""

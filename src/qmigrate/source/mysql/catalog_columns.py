@@ -11,7 +11,7 @@ from qmigrate.source.mysql.connection import Connection, literal, quote
 _COLUMNS = """
     SELECT TABLE_NAME, COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE = 'YES', COLUMN_DEFAULT,
            EXTRA, GENERATION_EXPRESSION, CHARACTER_SET_NAME, COLLATION_NAME,
-           CHARACTER_MAXIMUM_LENGTH, NUMERIC_PRECISION, NUMERIC_SCALE
+           CHARACTER_MAXIMUM_LENGTH, COALESCE(NUMERIC_PRECISION, DATETIME_PRECISION), NUMERIC_SCALE
     FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = DATABASE() ORDER BY ORDINAL_POSITION
 """
 # Any other type is text if it has a character set, and otherwise bytes, as geometry is.
@@ -130,6 +130,8 @@ def _type(row: _Row) -> SqlType:
             return _unsigned(replace(plain, kind="int64") if row.base == "int" else plain)
         case "decimal":
             return replace(plain, digits=(row.precision, row.scale))
+        case "datetime" | "timestamp" if row.precision < 6:
+            return replace(plain, precision=row.precision)
         case "char" | "varchar":
             return replace(plain, length=row.length)
         case "enum" | "set" if labels := _labels(row):

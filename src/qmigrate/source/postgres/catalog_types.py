@@ -174,6 +174,8 @@ class Columns:
         found = SqlType(
             kind, row.spelling, ignore_case=row.name == "citext", padded=row.name == "bpchar"
         )
+        if kind in ("timestamp", "timestamptz") and 0 <= row.modifier < 6:
+            return replace(found, precision=row.modifier)
         modifier = row.modifier - 4
         if modifier >= 0 and kind == "text":
             return replace(found, length=modifier)
