@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
+from sqlglot import exp
 
 from qmigrate.errors import UsageError
 from qmigrate.plan.filters import conjuncts
@@ -14,9 +15,9 @@ from qmigrate.translate.filters import NEVER, Filter, all_of
 from qmigrate.translate.queues import vocabulary as usual
 from qmigrate.translate.queues.assignments import Assignments, read_assignments, worker_fields
 from qmigrate.translate.queues.claim_file import CannotCarry, ClaimFile, statements
-from qmigrate.translate.queues.clauses import Clauses, read_clauses
+from qmigrate.translate.queues.clauses import Clauses, read_clauses, terms
 from qmigrate.translate.queues.conditions import Conditions, translated
-from qmigrate.translate.queues.endings import UNKNOWN, assume_endings, is_set, way_back
+from qmigrate.translate.queues.endings import UNKNOWN, assume_endings, is_set, stays_ready, way_back
 from qmigrate.translate.queues.job_table import COUNTS, JobTable, found, spelled
 from qmigrate.translate.queues.ordering import read_order
 
@@ -38,7 +39,7 @@ def _described(parts: list[Clauses]) -> Queue:
     later = parts[position] if position < len(parts) else None
     if not claim.writes and later and later.assignments:
         with later.statement.blamed():
-            if not _ending(read_assignments(later).state):
+            if not _finishes(claim, read_assignments(later).state):
                 claim.continue_with(parts.pop(position))
     with claim.statement.blamed():
         queue = _from_claim(claim)
@@ -56,7 +57,7 @@ def _described(parts: list[Clauses]) -> Queue:
 def _from_claim(claim: Clauses) -> Queue:
     jobs, written = claim.jobs, read_assignments(claim)
     running, done = written.state, UNKNOWN
-    if _ending(running):  # the row's lock was its only mark of running
+    if _finishes(claim, running):  # the row's lock was its only mark of running
         running, done = State(), _finished(running)
     else:
         workers = worker_fields(written.given, claim)
@@ -89,6 +90,15 @@ def _from_claim(claim: Clauses) -> Queue:
     if queue.attempts and queue.attempts.field not in conditions.limits:
         queue = replace(queue, assumed=(*queue.assumed, "attempts"))
     return queue
+
+
+def _finishes(claim: Clauses, state: State) -> bool:
+    """A time that the claim takes again once it is old is a lock, whatever its name."""
+    if not _ending(state):
+        return False
+    aged = Conditions(claim, state.now).stale
+    branches = (branch for each in claim.conditions for branch in terms(each, exp.Or))
+    return bool(state.set or state.delete) or not any(map(aged, branches))
 
 
 def _stamped(running: State) -> tuple[str, ...]:
@@ -187,8 +197,10 @@ def _with_later_step(queue: Queue, part: Clauses) -> Queue:
         return queue  # it reads back what was claimed
     written = read_assignments(part)
     state, ready = written.state, queue.ready
-    again = any(ready.set.get(name) == value for name, value in state.set.items()) or (
-        not _ending(state) and not state.set and {*state.clear} & tested_fields(ready.filter)
+    again = (
+        any(ready.set.get(name) == value for name, value in state.set.items())
+        or (_ending(state) != "done" and stays_ready(state, ready))
+        or (not _ending(state) and not state.set and {*state.clear} & tested_fields(ready.filter))
     )
     stale = Conditions(part, _stamped(queue.running))
     timeouts = [timeout for timeout in map(stale.stale, part.conditions) if timeout]

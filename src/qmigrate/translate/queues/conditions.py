@@ -36,7 +36,9 @@ class Conditions:
         readers = (self._read_due, self._read_route, self._read_group, self._read_stale_branch)
         if not any(reader(condition) for reader in readers):
             self.ready.append(translated(condition, self.clauses))
-            self._note_limit(condition)
+            for branch in terms(condition, exp.Or):
+                for part in terms(branch):
+                    self._note_limit(_smaller_first(part))
 
     def passed(self, condition: exp.Expr) -> tuple[str, Moment] | None:
         """The field and the moment of `field <= moment`."""

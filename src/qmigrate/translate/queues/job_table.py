@@ -55,6 +55,10 @@ class JobTable:
     def key(self) -> tuple[str, ...]:
         return tuple(map(self.collection.field_of, self.collection.key))
 
+    @cached_property
+    def name_words(self) -> list[str]:
+        return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", self.table.name)]
+
     def type_of(self, field: str) -> str:
         return self.fields[field].stored_type
 

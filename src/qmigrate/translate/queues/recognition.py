@@ -59,7 +59,7 @@ def recognise(jobs: JobTable) -> Queue | None:
 
 def _looks_like_a_queue(jobs: JobTable, has_status: bool) -> bool:
     """An order or a ticket is "pending" too, so a state alone is not enough."""
-    name = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", jobs.table.name)]
+    name = jobs.name_words
     if not name or name[-1] in usual.RECORD_TABLES:
         return False
     locked = jobs.find((*usual.LOCKED, *usual.DEADLINE), TIMES)

@@ -8,8 +8,9 @@ from qmigrate.catalog.model import Catalog
 from qmigrate.plan.model import Collection, Plan
 from qmigrate.plan.queue import Queue
 from qmigrate.translate.finding import Finding, Verdict
+from qmigrate.translate.queues import vocabulary as usual
 from qmigrate.translate.queues.endings import status_field
-from qmigrate.translate.queues.job_table import JobTable
+from qmigrate.translate.queues.job_table import JobTable, first_of
 from qmigrate.translate.queues.libraries import Installation, installations, linked
 from qmigrate.translate.queues.preset_file import presets
 from qmigrate.translate.queues.wording import in_words
@@ -48,6 +49,13 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
         detail = f"Assumed from the table's names: {'; '.join(guessed)}. {remedy}"
         yield Finding("queue-assumed", label, subject, Verdict.APPROXIMATE, detail)
     jobs = JobTable(queue.collection, collection, table, catalog)
+    if queue.done.delete and "done" in queue.assumed and _may_outlive_its_run(jobs):
+        detail = (
+            "Nothing says how a job is finished, so its document would be deleted. If that is "
+            'right, take "done" out of `assumed`. Otherwise give the statement that finishes one '
+            "with --claim-sql, or edit `done`."
+        )
+        yield Finding("queue-delete", label, subject, Verdict.NEEDS_YOU, detail)
     if queue.assumed and (status := status_field(queue, jobs)) in jobs.fields and status:
         filters = str([state.filter for state in queue.states.values()])
         if strays := [text for text in jobs.declared_labels(status) if repr(text) not in filters]:
@@ -69,6 +77,12 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
         ):
             detail = "Jobs are sorted by this text by code point, where SQL used a collation."
             yield Finding("queue-order", label, column.name, Verdict.APPROXIMATE, detail)
+
+
+def _may_outlive_its_run(jobs: JobTable) -> bool:
+    """Feeds to poll and schedules are claimed like jobs, again and again."""
+    is_queue = bool({*jobs.name_words[-1:]} & {*usual.QUEUE_TABLES}) or "outbox" in jobs.name_words
+    return not is_queue or first_of(usual.RECURRENCE, jobs.fields) is not None
 
 
 def _other_spellings(seen: tuple[str, ...], queue: Queue) -> list[str]:

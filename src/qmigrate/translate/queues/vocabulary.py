@@ -47,6 +47,9 @@ ROUTE = words("queue queue_name")
 ATTEMPTS = words("attempts attempt attempt_count tries read_ct")
 RETRIES = words("retries retry_count num_retries")
 MAX_ATTEMPTS = words("max_attempts max_tries max_retries retry_limit")
+RECURRENCE = words(
+    "cron cron_expression schedule recurrence interval interval_seconds last_run_at next_run_at"
+)
 
 QUEUE_TABLES = words("job jobs queue queues outbox")
 WORK_TABLES = words("task tasks run runs work")  # as often a to-do list or a record
