@@ -225,6 +225,11 @@ def test_quoted_names_and_epoch_milliseconds(catalog):
         (with_condition("tenant IN (SELECT tenant FROM jobs WHERE priority = 1)"), "other jobs"),
         (with_condition("(locked_at IS NULL OR locked_at < $2)"), "write the age out"),
         (with_condition("status = 'done'"), "no job can meet"),
+        (
+            f"{CLAIM}; UPDATE jobs SET status = 'pending' "
+            "WHERE status = 'failed' AND locked_at < now() - interval '1 hour'",
+            "only running jobs",
+        ),
         (f"{CLAIM};\nDELETE FROM jobs WHERE status = 'done'", "line 2"),
         (f"{CLAIM};\n\nSELECT id FROM jobs\nWHERE WHERE", "line 4"),
         (f"SELECT id {PICK.replace('jobs', 'jobs JOIN tenants t ON true')}", "JOIN tenants"),

@@ -114,7 +114,7 @@ class Assignments:
         first |= changes
         computed = {field: expression.value for field, expression in state.compute.items()}
         stages = [{"$set": stage} for stage in (first, computed) if stage]
-        return stages + self._forget_remainders([*first, *computed])
+        return stages + self._forget_remainders(first | computed)
 
     def _renewed(self, seconds: float) -> Document:
         running, time = self._queue.running, self._terms.time

@@ -100,7 +100,9 @@ def _translated(name: str, assignment: exp.EQ, clauses: Clauses) -> Any:
     if spelled(name) in usual.STATUS and value.find(exp.Column):
         raise CannotCarry(assignment, "give each new state a statement of its own.")
     read = {clauses.field_of(column) for column in value.find_all(exp.Column)}
-    if read & (clauses.assignments.keys() - {name}):
+    # A back-off is worked out before the other assignments, as in SQL; `compute` comes after.
+    is_backoff = spelled(name) in usual.DUE and not clauses.locks
+    if read & (clauses.assignments.keys() - {name}) and not is_backoff:
         raise CannotCarry(assignment, "it reads another column that this statement sets.")
     try:
         if read or value.find(exp.Case):

@@ -17,9 +17,10 @@ from qmigrate.translate.queues.assignments import Assignments, read_assignments,
 from qmigrate.translate.queues.claim_file import CannotCarry, ClaimFile, statements
 from qmigrate.translate.queues.clauses import Clauses, read_clauses, terms
 from qmigrate.translate.queues.conditions import Conditions, translated
-from qmigrate.translate.queues.endings import UNKNOWN, assume_endings, is_set, stays_ready, way_back
+from qmigrate.translate.queues.endings import UNKNOWN, assume_endings, is_set, way_back
 from qmigrate.translate.queues.job_table import COUNTS, JobTable, found, spelled
 from qmigrate.translate.queues.ordering import read_order
+from qmigrate.translate.queues.retries import stays_ready
 
 
 def claimed_queues(
@@ -63,7 +64,7 @@ def _from_claim(claim: Clauses) -> Queue:
         workers = worker_fields(written.given, claim)
         running = replace(running, worker=workers, deadline=tuple(written.ahead))
 
-    conditions = Conditions(claim, _stamped(running))
+    conditions = Conditions(claim, _stamped(running), running.set)
     for condition in claim.conditions:
         conditions.read(condition)
     where, due = all_of(*conditions.ready), conditions.due
@@ -141,7 +142,7 @@ def _ready(where: Filter, back: State, running: State, done: State, jobs: JobTab
         test, default = tests.get(name, {}), jobs.default_of(name)
         options = test.get("$in", [default]) if isinstance(test, dict) else [test]
         value = default if default in options else options[0]
-        if value is None:
+        if value is None and not jobs.fields[name].required:
             clear.append(name)
         elif isinstance(value, int | float | str):
             values[name] = value
@@ -202,11 +203,16 @@ def _with_later_step(queue: Queue, part: Clauses) -> Queue:
         or (_ending(state) != "done" and stays_ready(state, ready))
         or (not _ending(state) and not state.set and {*state.clear} & tested_fields(ready.filter))
     )
-    stale = Conditions(part, _stamped(queue.running))
+    stale = Conditions(part, _stamped(queue.running), queue.running.set)
     timeouts = [timeout for timeout in map(stale.stale, part.conditions) if timeout]
     if timeouts and again:
         known = {*queue.running.assigned, *([queue.attempts.field] if queue.attempts else [])}
         for condition in part.conditions:
+            if stale.takes_other_states(condition):
+                raise CannotCarry(
+                    condition,
+                    "a time-out covers only running jobs. Let the claim take the others, with OR.",
+                )
             if not stale.stale(condition):
                 tested = tested_fields(translated(condition, part))
                 if not tested & (known | tested_fields(ready.filter)):
@@ -219,7 +225,7 @@ def _with_later_step(queue: Queue, part: Clauses) -> Queue:
             "retry a job by its key, and one that makes stale jobs ready. For clean-up use --ttl.",
         )
     if again:
-        return _with_retry(queue, written)
+        return _with_retry(queue, written, part)
     if not state.delete and {*state.assigned, *written.ahead} <= {*_stamped(queue.running)}:
         running = queue.running
         now = tuple(name for name in running.now if name not in state.now)
@@ -232,7 +238,7 @@ def _with_later_step(queue: Queue, part: Clauses) -> Queue:
     return replace(queue, **changes)
 
 
-def _with_retry(queue: Queue, written: Assignments) -> Queue:
+def _with_retry(queue: Queue, written: Assignments, part: Clauses) -> Queue:
     due = queue.due_time
     if due and (seconds := written.ahead.get(due.field)):
         queue = replace(queue, backoff=Backoff(seconds=seconds, factor=1, max_seconds=seconds))
@@ -240,5 +246,20 @@ def _with_retry(queue: Queue, written: Assignments) -> Queue:
         attempts = Attempts(field=written.counted, counts="failures")
         queue = replace(queue, attempts=attempts, assumed=(*queue.assumed, "attempts"))
     state, ready = written.state, queue.ready
-    retry = replace(state, set=ready.set | state.set, clear=found(*ready.clear, *state.clear))
+    waits = dict(state.compute)
+    if due and due.field in waits and part.jobs.type_of(due.field) == "date":
+        wait = {"$divide": [{"$subtract": [waits.pop(due.field).value, "$$NOW"]}, 1000]}
+        queue = replace(queue, backoff=Backoff(compute=Bson(wait)))
+    for name in tested_fields(ready.filter) & {*written.ahead} - {due and due.field}:
+        if (seconds := written.ahead[name]) is None or part.jobs.type_of(name) != "date":
+            raise CannotCarry(
+                part.assignments[name], "write the wait out, as in now() + interval '1 minute'."
+            )
+        waits[name] = Bson({"$add": ["$$NOW", round(seconds * 1000)]})
+    retry = replace(
+        state,
+        set=ready.set | state.set,
+        clear=found(*ready.clear, *state.clear),
+        compute=waits,
+    )
     return replace(queue, retry=retry)

@@ -1,5 +1,6 @@
 """What each condition of a claim is for: readiness, due time, route, group or time-out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sqlglot import exp
@@ -23,6 +24,7 @@ _MIRRORED: dict[type[exp.Expr], type[exp.Binary]] = {exp.GT: exp.LT, exp.GTE: ex
 class Conditions:
     clauses: Clauses
     stamped: tuple[str, ...]  # the times that a claim sets
+    marks: Mapping[str, object] = field(default_factory=dict)  # and its constants
     ready: list[Filter] = field(default_factory=list)
     due: Due | None = None
     route: list[str] = field(default_factory=list)
@@ -154,10 +156,23 @@ class Conditions:
         fresh = [b for b, timeout in zip(branches, timeouts, strict=True) if not timeout]
         if not fresh or len(fresh) != len(branches) - 1:
             return False
+        if any(map(self.takes_other_states, set(branches) - set(fresh))):
+            return False
         self.timeout = next(filter(None, timeouts))
         for part in terms(exp.or_(*fresh)):
             self.read(part)
         return True
+
+    def takes_other_states(self, branch: exp.Expr) -> bool:
+        """`failed AND updated long ago` is a retry, and no time-out."""
+        tests = (
+            part
+            for part in terms(branch)
+            if any(self.clauses.field_of(each) in self.marks for each in part.find_all(exp.Column))
+        )
+        return any(
+            not translated(test, self.clauses).items() <= self.marks.items() for test in tests
+        )
 
     def _note_limit(self, condition: exp.Expr) -> None:
         if isinstance(condition, exp.LT | exp.LTE):

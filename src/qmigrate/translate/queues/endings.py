@@ -1,7 +1,5 @@
 """What a claim leaves unsaid: how a job ends, and how its attempts are counted."""
 
-from collections.abc import Callable
-from operator import eq, ne
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,19 +9,9 @@ from qmigrate.plan.values import Bson
 from qmigrate.translate.filters import all_of
 from qmigrate.translate.queues import vocabulary as usual
 from qmigrate.translate.queues.job_table import COUNTS, TIMES, JobTable, first_of, found
+from qmigrate.translate.queues.retries import spent, with_final_failure
 
 UNKNOWN = State()  # stands for `done` until it is known
-
-_TESTS: dict[str, Callable[[Any, Any], bool]] = {
-    "$eq": eq,
-    "$ne": ne,
-    # `<>` on text is translated as below or above.
-    "$lt": lambda value, bound: type(value) is type(bound) and value < bound,
-    "$gt": lambda value, bound: type(value) is type(bound) and value > bound,
-    "$in": lambda value, options: value in options,
-    "$nin": lambda value, options: value not in options,
-    "$type": lambda value, _: value is not None,
-}
 
 
 def status_field(queue: Queue, jobs: JobTable) -> str | None:
@@ -60,14 +48,7 @@ def assume_endings(queue: Queue, jobs: JobTable) -> Queue | None:
         if getattr(queue, name) in (None, UNKNOWN):
             guesses[name] = state
     queue = replace(queue, **guesses, assumed=tuple(dict.fromkeys([*queue.assumed, *guesses])))
-    return None if queue.done == UNKNOWN else _with_final_failure(queue)
-
-
-def stays_ready(state: State, ready: State) -> bool:
-    """Whether the claim also takes jobs in this state, as `status IN ('new', 'failed')` does."""
-    marks = tested_fields(ready.filter) & {*state.assigned}
-    values = state.set | dict.fromkeys(state.clear)
-    return bool(marks & {*state.set}) and marks <= {*values} and _passes(ready.filter, values)
+    return None if queue.done == UNKNOWN else with_final_failure(queue, jobs)
 
 
 def usual_attempts(jobs: JobTable, *, claims_count: bool) -> Attempts | None:
@@ -87,43 +68,6 @@ def way_back(running: State, jobs: JobTable, due: str | None) -> State:
         clear=tuple(f for f in stamps if f not in kept and not jobs.fields[f].required),
         now=tuple(field for field in touched if field in running.assigned),
     )
-
-
-def _passes(condition: dict[str, Any], values: dict[str, Any]) -> bool:
-    """Tests of other fields count as passed, and tests that cannot be told as failed."""
-
-    def passes(name: str, test: Any) -> bool:
-        if not tested_fields({name: test}) & {*values}:
-            return True
-        if name in ("$and", "$or"):
-            return (all if name == "$and" else any)(_passes(part, values) for part in test)
-        tests = test if isinstance(test, dict) else {"$eq": test}
-        return name in values and all(
-            operator in _TESTS and _TESTS[operator](values[name], operand)
-            for operator, operand in tests.items()
-        )
-
-    return all(passes(name, test) for name, test in condition.items())
-
-
-def _with_final_failure(queue: Queue) -> Queue:
-    """A failure that the claim takes again is a retry. Only spent attempts can end such a job."""
-    ready, failed = queue.ready, queue.failed
-    if queue.cancelled and stays_ready(queue.cancelled, ready):
-        queue = replace(queue, cancelled=None)
-    if failed and stays_ready(failed, ready):
-        retry = replace(ready, where=None, set=ready.set | failed.set, error=failed.error)
-        attempts = None if "attempts" in queue.assumed else queue.attempts
-        limited = attempts and attempts.field in tested_fields(ready.filter)
-        failed = _spent(failed, attempts) if attempts and limited else None
-        queue = replace(queue, retry=queue.retry or retry, failed=failed)
-    return queue
-
-
-def _spent(state: State, attempts: Attempts) -> State:
-    limit = f"${attempts.limit}" if isinstance(attempts.limit, str) else attempts.limit
-    where = all_of(state.filter, {"$expr": {"$gte": [f"${attempts.field}", limit]}})
-    return replace(state, where=Bson(where), compute=state.compute | {attempts.field: Bson(limit)})
 
 
 def _labelled(queue: Queue, jobs: JobTable, status: str) -> dict[str, State]:
@@ -176,7 +120,9 @@ def _marked(
         clear = tuple(field for field in lost.clear if field != failed_at)
         endings["failed"] = replace(lost, where=is_set(failed_at), now=(failed_at,), clear=clear)
     elif attempts and attempts.field in tested:
-        endings["failed"] = _spent(lost, attempts)
+        resting = (queue.retry or queue.ready).set
+        unlocked = {field: resting[field] for field in queue.running.set if field in resting}
+        endings["failed"] = spent(replace(lost, set=unlocked), attempts)
     return queue, endings
 
 

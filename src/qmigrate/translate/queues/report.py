@@ -82,7 +82,7 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
 def _may_outlive_its_run(jobs: JobTable) -> bool:
     """Feeds to poll and schedules are claimed like jobs, again and again."""
     is_queue = bool({*jobs.name_words[-1:]} & {*usual.QUEUE_TABLES}) or "outbox" in jobs.name_words
-    return not is_queue or first_of(usual.RECURRENCE, jobs.fields) is not None
+    return not is_queue or first_of(usual.LASTING, jobs.fields) is not None
 
 
 def _other_spellings(seen: tuple[str, ...], queue: Queue) -> list[str]:

@@ -47,8 +47,9 @@ ROUTE = words("queue queue_name")
 ATTEMPTS = words("attempts attempt attempt_count tries read_ct")
 RETRIES = words("retries retry_count num_retries")
 MAX_ATTEMPTS = words("max_attempts max_tries max_retries retry_limit")
-RECURRENCE = words(
-    "cron cron_expression schedule recurrence interval interval_seconds last_run_at next_run_at"
+LASTING = words(  # a row that has one is of use after its run
+    "cron cron_expression schedule recurrence interval interval_seconds last_run_at next_run_at "
+    "result output response return_value"
 )
 
 QUEUE_TABLES = words("job jobs queue queues outbox")
