@@ -20,6 +20,7 @@ from qmigrate.translate.queues.endings import (
     way_back,
 )
 from qmigrate.translate.queues.job_table import COUNTS, TIMES, JobTable, first_of, found, spelled
+from qmigrate.translate.queues.retries import spent
 
 _WORKER_TYPES = ("string", "uuid", *COUNTS)
 
@@ -38,7 +39,7 @@ def recognise(jobs: JobTable) -> Queue | None:
         heartbeat=found(jobs.find(usual.HEARTBEAT, TIMES)),
         deadline=found(jobs.find(usual.DEADLINE, TIMES)),
     )
-    due = jobs.find(usual.DUE, TIMES)
+    due = jobs.find((*usual.DUE, *usual.DUE_IN_A_QUEUE), TIMES)
     queue = Queue(
         collection=jobs.name,
         order=_order(jobs, status, due),
@@ -52,7 +53,8 @@ def recognise(jobs: JobTable) -> Queue | None:
     states = _by_status(queue, jobs, status) if status else _by_nulls(queue, jobs)
     if states is None:
         return None
-    parts = ("ready", "running", "retry", "order", "due", "route", "attempts")
+    states = replace(states, ready=_also(states.ready, _not_withdrawn(jobs)))
+    parts = ("ready", "running", "retry", "failed", "order", "due", "route", "attempts")
     assumed = tuple(part for part in parts if getattr(states, part))
     return assume_endings(replace(states, assumed=assumed), jobs)
 
@@ -95,13 +97,19 @@ def _by_status(queue: Queue, jobs: JobTable, status: str) -> Queue | None:
     if others := found(retry, label_for("later", status, ready, jobs) if queue.due else None):
         either = Bson({status: {"$in": [ready, *others]}})
         queue = replace(queue, ready=replace(queue.ready, where=either))
-    if not (running := label_for("running", status, ready, jobs)):
-        return queue
+    running = label_for("running", status, ready, jobs)
+    lock = _lock(jobs, or_start=not running)  # a job that waits for its retry may keep its start
+    locked = all_of(queue.ready.filter, is_set(lock).value) if lock else None
+    if not running:
+        if not locked:
+            return queue
+        state = replace(queue.running, where=Bson(locked))
+        return replace(queue, ready=_also(queue.ready, dict.fromkeys(found(lock))), running=state)
     state = replace(queue.running, set={status: running})
     if running not in jobs.labels(status):
-        # Whatever the old workers call it, cutover must still see their jobs as running.
-        spellings = [cased_like(ready, word) for word in usual.RUNNING.split()]
-        state = replace(state, where=Bson({status: {"$in": spellings}}))
+        # However the old workers mark them, cutover must still see their jobs as running.
+        named = {status: {"$in": [cased_like(ready, word) for word in usual.RUNNING.split()]}}
+        state = replace(state, where=Bson({"$or": [named, locked]} if locked else named))
     return replace(queue, running=state)
 
 
@@ -113,11 +121,40 @@ def _by_nulls(queue: Queue, jobs: JobTable) -> Queue | None:
     flag = jobs.find(usual.DONE_FLAG, ["bool"])
     if not (lock or flag or jobs.find((*usual.DONE_AT, *usual.ENDED), TIMES)):
         return None
+    lock = _lock(jobs, or_start=True)
     alive: dict[str, Any] = dict.fromkeys(found(jobs.find(usual.FAILED_AT, TIMES)))
     ready = replace(queue.ready, where=Bson(all_of(dict.fromkeys(found(lock)), alive)))
     ready = replace(ready, clear=found(*ready.clear, *alive))
     where = Bson(all_of(is_set(lock).value, alive)) if lock else None
-    return replace(queue, ready=ready, running=replace(queue.running, where=where))
+    queue = replace(queue, ready=ready, running=replace(queue.running, where=where))
+    attempts = queue.attempts
+    limit = attempts.limit if attempts and attempts.counts == "claims" else None
+    if alive or not attempts or not isinstance(limit, str) or not jobs.fields[limit].required:
+        return queue
+    # Nothing else marks a job that has failed for good.
+    left = {"$expr": {"$lt": [f"${attempts.field}", f"${limit}"]}}
+    failed = State(clear=ready.clear, error=found(jobs.find_nullable(usual.ERROR, ["string"])))
+    return replace(queue, ready=_also(ready, left), failed=spent(failed, attempts))
+
+
+def _lock(jobs: JobTable, *, or_start: bool) -> str | None:
+    """The field that tells a running job where no status does."""
+    times = (*usual.LOCKED, *usual.DEADLINE, *(usual.STARTED if or_start else ()))
+    return jobs.find_nullable(times, TIMES) or _worker(jobs)
+
+
+def _not_withdrawn(jobs: JobTable) -> dict[str, Any]:
+    marks = [field for field in jobs.fields if spelled(field) in usual.WITHDRAWN]
+    return {
+        field: None if jobs.type_of(field) == "date" else {"$in": [False, None]}
+        for field in marks
+        if jobs.type_of(field) == "bool"
+        or (jobs.type_of(field) == "date" and not jobs.fields[field].required)
+    }
+
+
+def _also(state: State, condition: dict[str, Any]) -> State:
+    return replace(state, where=Bson(all_of(state.filter, condition))) if condition else state
 
 
 def _order(jobs: JobTable, status: str | None, due: str | None) -> tuple[str | SortKey, ...]:

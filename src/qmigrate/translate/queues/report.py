@@ -10,7 +10,7 @@ from qmigrate.plan.queue import Queue
 from qmigrate.translate.finding import Finding, Verdict
 from qmigrate.translate.queues import vocabulary as usual
 from qmigrate.translate.queues.endings import status_field
-from qmigrate.translate.queues.job_table import JobTable, first_of
+from qmigrate.translate.queues.job_table import JobTable, first_of, spelled
 from qmigrate.translate.queues.libraries import Installation, installations, linked
 from qmigrate.translate.queues.preset_file import presets
 from qmigrate.translate.queues.wording import in_words
@@ -57,10 +57,7 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
         )
         yield Finding("queue-delete", label, subject, Verdict.NEEDS_YOU, detail)
     if queue.assumed and (status := status_field(queue, jobs)) in jobs.fields and status:
-        filters = str([state.filter for state in queue.states.values()])
-        if strays := [text for text in jobs.declared_labels(status) if repr(text) not in filters]:
-            detail = f"No state has the {status} {' or '.join(strays)}, so it is never claimed."
-            yield Finding("queue-assumed", label, status, Verdict.APPROXIMATE, detail)
+        yield from _of_stray_labels(jobs, queue, status, label)
     ranked = {key.field for key in queue.sort_keys if not key.ranks}
     for column in table.columns:
         if not column.bytewise_equal and (clashes := _other_spellings(column.seen, queue)):
@@ -77,6 +74,34 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
         ):
             detail = "Jobs are sorted by this text by code point, where SQL used a collation."
             yield Finding("queue-order", label, column.name, Verdict.APPROXIMATE, detail)
+
+
+def _of_stray_labels(jobs: JobTable, queue: Queue, status: str, label: str) -> Iterator[Finding]:
+    """A sampled word is a row's content, so it is shown only if it is a usual one."""
+    filters = str([state.filter for state in queue.states.values()]).lower()
+    strays = {
+        text: "aside" if spelled(text) in usual.SET_ASIDE else usual.state_named(text)
+        for text in jobs.labels(status)
+        if repr(text).lower() not in filters
+    }
+    if not strays:
+        return
+    declared = jobs.declared_labels(status)
+    shown = dict.fromkeys(
+        text if state or declared else "of some rows" for text, state in strays.items()
+    )
+    detail = f"No state has the {status} {' or '.join(shown)}, so it is never claimed."
+    # An unknown word may be the one for running, unless the table shows another.
+    is_known = status in queue.running.set and not queue.running.where
+    doubtful = {"ready", "retry", "running", *([] if is_known else [None])}
+    if "ready" in queue.assumed and doubtful & {*strays.values()}:
+        detail += (
+            " If such a job waits, it would be stranded; if it runs, cutover would not wait for "
+            "it. Give the workers' SQL with --claim-sql, or edit `ready` and `running`."
+        )
+        yield Finding("queue-state", label, status, Verdict.NEEDS_YOU, detail)
+    else:
+        yield Finding("queue-assumed", label, status, Verdict.APPROXIMATE, detail)
 
 
 def _may_outlive_its_run(jobs: JobTable) -> bool:

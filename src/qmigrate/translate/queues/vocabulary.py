@@ -6,7 +6,7 @@ from qmigrate.translate.queues.job_table import spelled, words
 
 RUNNING = (
     "running processing in_progress active claimed started working executing doing locked picked "
-    "reserved sending"
+    "reserved sending in_flight"
 )
 LABELS = {
     "ready": words("pending queued new ready waiting todo created available enqueued unprocessed"),
@@ -20,6 +20,7 @@ LABELS = {
     "failed": words("failed error errored failure dead dead_letter discarded"),
     "cancelled": words("cancelled canceled aborted"),
 }
+SET_ASIDE = words("skipped expired timeout timed_out rejected stopped archived paused draft")
 
 STATUS = words("status state job_status job_state task_status task_state run_status run_state")
 WORKER = words(
@@ -38,7 +39,11 @@ ERROR = words("last_error error error_message error_text failure_reason")
 DUE = words(
     "run_at scheduled_at available_at execute_at run_after execute_after start_after "
     "next_attempt_at next_run_at next_retry_at retry_at not_before scheduled_for process_at "
-    "visible_at"
+    "visible_at visible_after process_after deliver_at deliver_after send_at send_after"
+)
+DUE_IN_A_QUEUE = words("due_at due eta")  # elsewhere, a person's deadline
+WITHDRAWN = words(
+    "deleted_at cancelled_at canceled_at paused_at deleted is_deleted cancelled canceled paused"
 )
 CREATED = words("queued_at enqueued_at created_at inserted_at created created_on")
 PAYLOAD = words("payload args arguments params input handler data job_data message")
