@@ -5,6 +5,7 @@ majority on MongoDB, synchronous commit on PostgreSQL.
 import argparse
 import multiprocessing
 import os
+import statistics
 import threading
 import time
 from contextlib import ExitStack
@@ -137,6 +138,7 @@ def main(arguments):
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--seconds", type=int, default=10)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--repeat", type=int, default=3, help="the median is reported")
     options = parser.parse_args(arguments)
 
     print(f"{'':42}{'processes':>10}{'jobs/s':>9}{'x plain':>9}{'server CPU':>12}")
@@ -144,16 +146,17 @@ def main(arguments):
         mongo = stack.enter_context(Mongo(cache_gb=1))
         postgres = stack.enter_context(Postgres()) if {"sql", "sql50"} & {*options.only} else None
         for processes in options.processes:
-            rates = {}
-            for name in options.only:
-                title, contender, backlog = CONTENDERS[name]
+            runs = {name: [] for name in options.only}
+            for name in options.only * options.repeat:
+                _, contender, backlog = CONTENDERS[name]
                 measure = _on_postgres if name.startswith("sql") else _on_mongodb
                 server = postgres if name.startswith("sql") else mongo
-                rate, cpu = measure(
-                    server, contender, backlog * options.seconds, processes, options.seconds
-                )
-                rates[name] = rate
-                ratio = f"{rate / rates['plain']:.2f}" if "plain" in rates else ""
+                count = backlog * options.seconds
+                runs[name].append(measure(server, contender, count, processes, options.seconds))
+            medians = {name: statistics.median_low(each) for name, each in runs.items()}
+            for name, (rate, cpu) in medians.items():
+                title = CONTENDERS[name][0]
+                ratio = f"{rate / medians['plain'][0]:.2f}" if "plain" in medians else ""
                 print(f"{title:42}{processes:10}{rate:9,.0f}{ratio:>9}{cpu:>12}", flush=True)
 
 
@@ -182,6 +185,7 @@ def _on_mongodb(server, contender, count, processes, seconds):
         else:
             qmigrate.bootstrap(db, parse_plan(PLAN))
             records(db).insert_one(MIGRATION | {"phase": Phase.LIVE})  # as after a cutover
+        db.client.admin.command("fsync")  # or the backlog's checkpoint falls into some runs
         mongod = psutil.Process(server.pid)
         before = sum(mongod.cpu_times()[:2])
         elapsed = _race(contender, url, processes, seconds)
@@ -194,6 +198,7 @@ def _on_mongodb(server, contender, count, processes, seconds):
 def _on_postgres(server, contender, count, processes, seconds):
     with psycopg.connect(server.url(), autocommit=True) as connection:
         connection.execute(SQL_TABLE.format(count=count))
+        connection.execute("CHECKPOINT")
         elapsed = _race(contender, server.url(), processes, seconds)
         (done,) = connection.execute("SELECT count(*) FROM jobs WHERE status = 'done'").fetchone()
     return done / elapsed, ""

@@ -99,6 +99,7 @@ def test_a_doubtful_delete_stops_the_cutover(source, target_url):
         ("locked_at < now() - interval '1 hour'", "locked_at = now()"),
         ("locked_at < now() - interval '1 hour'", "last_error = $2"),
         ("run_at <= now()", "run_at = now() + interval '1 hour'"),
+        ("run_at <= now()", "run_at = now() + interval '1 hour' * power(2, attempts)"),
     ],
 )
 def test_failed_jobs_that_are_taken_again_after_a_time(source, target, target_url, ready, failing):
@@ -111,13 +112,13 @@ def test_failed_jobs_that_are_taken_again_after_a_time(source, target, target_ur
         described(catalog_of(source.url), claim.replace("locked_at = now()", "tenant = 1"))
     moved(source, target_url, f"{claim} UPDATE jobs SET status = 'failed', {failing} WHERE id = $1")
     jobs = qmigrate.connect(target).queue("jobs")
-    assert jobs.description.timeout is None
+    assert jobs.description.timeout is jobs.description.failed is None
 
     (job,) = jobs.claim_many("worker", 5)
     jobs.fail(job, "again")
     assert jobs.claim("worker") is None
     field = ready.split()[0]
-    target.jobs.update_one({"_id": 1}, [{"$set": {field: {"$subtract": [f"${field}", 3_700_000]}}}])
+    target.jobs.update_one({"_id": 1}, [{"$set": {field: {"$subtract": [f"${field}", 10_000_000]}}}])
     assert jobs.claim("worker").id == job.id == 1
 
 

@@ -17,6 +17,7 @@ from qmigrate.translate.queues.job_table import COUNTS, TIMES, spelled
 from qmigrate.translate.queues.moments import Moment, moment_of
 from qmigrate.translate.sql import Untranslatable, uncast
 
+READS_ANOTHER = "it reads another column that this statement sets."
 _NOBODY = (exp.Literal.string(""), exp.Literal.number(0))
 _NAMES_A_WORKER = re.compile("worker|by$|owner|host|consumer|node|instance|processor|runner")
 
@@ -103,7 +104,7 @@ def _translated(name: str, assignment: exp.EQ, clauses: Clauses) -> Any:
     # A back-off is worked out before the other assignments, as in SQL; `compute` comes after.
     is_backoff = spelled(name) in usual.DUE and not clauses.locks
     if read & (clauses.assignments.keys() - {name}) and not is_backoff:
-        raise CannotCarry(assignment, "it reads another column that this statement sets.")
+        raise CannotCarry(assignment, READS_ANOTHER)
     try:
         if read or value.find(exp.Case):
             return Bson(to_expression(value, jobs.scope))

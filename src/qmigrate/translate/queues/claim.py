@@ -13,7 +13,12 @@ from qmigrate.plan.queue import Attempts, Backoff, Group, Queue, State, tested_f
 from qmigrate.plan.values import Bson
 from qmigrate.translate.filters import NEVER, Filter, all_of
 from qmigrate.translate.queues import vocabulary as usual
-from qmigrate.translate.queues.assignments import Assignments, read_assignments, worker_fields
+from qmigrate.translate.queues.assignments import (
+    READS_ANOTHER,
+    Assignments,
+    read_assignments,
+    worker_fields,
+)
 from qmigrate.translate.queues.claim_file import CannotCarry, ClaimFile, statements
 from qmigrate.translate.queues.clauses import Clauses, read_clauses, terms
 from qmigrate.translate.queues.conditions import Conditions, translated
@@ -250,6 +255,9 @@ def _with_retry(queue: Queue, written: Assignments, part: Clauses) -> Queue:
     if due and due.field in waits and part.jobs.type_of(due.field) == "date":
         wait = {"$divide": [{"$subtract": [waits.pop(due.field).value, "$$NOW"]}, 1000]}
         queue = replace(queue, backoff=Backoff(compute=Bson(wait)))
+    for name, value in waits.items():
+        if tested_fields(value.value) & (part.assignments.keys() - {name}):
+            raise CannotCarry(part.assignments[name], READS_ANOTHER)
     for name in tested_fields(ready.filter) & {*written.ahead} - {due and due.field}:
         if (seconds := written.ahead[name]) is None or part.jobs.type_of(name) != "date":
             raise CannotCarry(

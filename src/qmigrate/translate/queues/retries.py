@@ -11,7 +11,8 @@ from qmigrate.plan.filters import Filter, conjuncts
 from qmigrate.plan.queue import Attempts, Queue, State, tested_fields
 from qmigrate.plan.values import Bson
 from qmigrate.translate.filters import all_of
-from qmigrate.translate.queues.job_table import JobTable, found
+from qmigrate.translate.queues.job_table import JobTable, found, spelled
+from qmigrate.translate.queues.vocabulary import DUE
 
 _SOME_TIME = object()
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {
@@ -29,7 +30,8 @@ _TESTS: dict[str, Callable[[Any, Any], bool]] = {
 def stays_ready(state: State, ready: State) -> bool:
     """Whether the claim takes a job in this state too, now or later."""
     marks = tested_fields(ready.filter) & {*state.assigned}
-    values = state.set | dict.fromkeys(state.clear) | dict.fromkeys(state.now, _SOME_TIME)
+    times = (*state.now, *(field for field in state.compute if spelled(field) in DUE))
+    values = state.set | dict.fromkeys(state.clear) | dict.fromkeys(times, _SOME_TIME)
     return bool(marks & {*state.set}) and marks <= {*values} and _passes(ready.filter, values)
 
 
