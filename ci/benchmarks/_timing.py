@@ -19,7 +19,7 @@ class Timing:
     seconds: float
     client_cpu: float
     mongod_cpu: float
-    postgres_cpu: float
+    source_cpu: float
     megabytes: float  # the peak of its largest process
 
 
@@ -59,3 +59,15 @@ def servers():
         MongoClient(mongo.url()) as client,
     ):
         yield Servers(postgres, mongo, client)
+
+
+def show(name, rows, timing):
+    client, mongod, source = (
+        1e6 * cpu / rows for cpu in (timing.client_cpu, timing.mongod_cpu, timing.source_cpu)
+    )
+    print(
+        f"  {name:20} {timing.seconds:6.2f} s {rows / timing.seconds:9,.0f} rows/s "
+        f"{timing.megabytes:5.0f} MB"
+        f"   CPU µs a row: client {client:.1f}, mongod {mongod:.1f}, SQL {source:.1f}",
+        flush=True,
+    )

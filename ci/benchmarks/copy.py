@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks._chart import bar_chart
 from benchmarks._shapes import SHAPES, SMALL_TABLE
-from benchmarks._timing import servers
+from benchmarks._timing import servers, show
 from qmigrate.plan.shipped import migrations_directory
 from qmigrate.sandbox.packages import install
 from support.commands import QMIGRATE
@@ -215,15 +215,3 @@ def extended_json(source, table):
         for name, kind in columns
     ]
     return f"SELECT json_build_object({', '.join(pairs)}) FROM {table}"
-
-
-def show(name, rows, timing):
-    client, mongod, postgres = (
-        1e6 * cpu / rows for cpu in (timing.client_cpu, timing.mongod_cpu, timing.postgres_cpu)
-    )
-    print(
-        f"  {name:20} {timing.seconds:6.2f} s {rows / timing.seconds:9,.0f} rows/s "
-        f"{timing.megabytes:5.0f} MB"
-        f"   CPU µs a row: client {client:.1f}, mongod {mongod:.1f}, PostgreSQL {postgres:.1f}",
-        flush=True,
-    )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pymongo import MongoClient
 
-from benchmarks._timing import Servers
+from benchmarks._timing import Servers, show
 from qmigrate.sandbox.mongo import Mongo
 from qmigrate.sandbox.mysql import MySql
 from support.commands import QMIGRATE
@@ -62,7 +62,7 @@ def main(arguments):
                 for name, command in routes.items():
                     timings[name].append(servers.time(*command, source.url, servers.fresh_target()))
                     assert client.bench.runs.estimated_document_count() == rows, name
-            plain, ours = (show(name, rows, runs) for name, runs in timings.items())
+            plain, ours = (show_median(name, rows, runs) for name, runs in timings.items())
             print(f"  {plain / ours:.2f}x")
 
 
@@ -72,15 +72,7 @@ def grow(source, rows):
     source.execute("ANALYZE TABLE runs")
 
 
-def show(name, rows, timings):
+def show_median(name, rows, timings):
     timing = sorted(timings, key=lambda each: each.seconds)[(len(timings) - 1) // 2]
-    client, mongod, mysqld = (
-        1e6 * cpu / rows for cpu in (timing.client_cpu, timing.mongod_cpu, timing.postgres_cpu)
-    )
-    print(
-        f"  {name:14} {timing.seconds:6.2f} s {rows / timing.seconds:9,.0f} rows/s "
-        f"{timing.megabytes:5.0f} MB"
-        f"   CPU µs a row: client {client:.1f}, mongod {mongod:.1f}, MySQL {mysqld:.1f}",
-        flush=True,
-    )
+    show(name, rows, timing)
     return timing.seconds

@@ -150,3 +150,16 @@ def test_a_standalone_server_is_polled():
             time.sleep(0.3)
             fill(queue, 3)
             wait_until(lambda: statuses(client.app) == {"done": 3})
+
+
+def test_a_write_that_a_failover_interrupts_is_reported_as_unreachable(target, target_url):
+    with MongoClient(target_url, appname=uuid.uuid4().hex) as client:
+        queue = open_queue(client[target.name])
+        fill(queue, 3)
+        stepped_down = {"code": 189, "errmsg": ""}
+        with (
+            failing(client, 1, failCommands=["update"], writeConcernError=stepped_down),
+            pytest.raises(QmigrateError, match="lost its primary") as raised,
+        ):
+            queue.claim_many("w", 3)
+        assert raised.value.exit_code == 4

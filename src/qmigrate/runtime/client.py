@@ -29,6 +29,8 @@ CODEC: CodecOptions[Document] = CodecOptions(
 OLDEST_WIRE_VERSION = 17  # MongoDB 6.0, the first with $in and $or in partial indexes
 _CONNECT_SECONDS = 5
 _DENIED_CODES = {13, 18, 8000}  # Unauthorized, AuthenticationFailed, and Atlas's own
+# The primary stepped down, is shutting down, or cannot be reached by a router.
+FAILOVER_CODES = {6, 7, 89, 91, 133, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436}
 _OWN_DATABASES = ("admin", "config", "local")
 _TOO_OLD = "This MongoDB is older than 6.0, which qmigrate needs. Upgrade it first."
 # By the driver's words, which pick nothing but the remedy.
@@ -110,6 +112,11 @@ def translate_error(error: errors.PyMongoError) -> QmigrateError:
         return Unreachable(f"MongoDB cannot be reached: {cause.rstrip('.')}. {remedy}")
     if not isinstance(error, errors.OperationFailure):
         return QmigrateError(f"The MongoDB driver failed with {type(error).__name__}.")
+    if error.code in FAILOVER_CODES:
+        return Unreachable(
+            f"MongoDB lost its primary (code {error.code}), and the last write may or may not have "
+            "happened. Run this again once it has one."
+        )
     if error.code == 18:
         return AccessDenied(
             "MongoDB refused the user or password. Check them; in a URL, write % as %25 and a "

@@ -8,16 +8,14 @@ from pymongo import errors
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from qmigrate.errors import Unreachable
-from qmigrate.runtime.client import Document, mongo_errors
+from qmigrate.runtime.client import FAILOVER_CODES, Document, mongo_errors
 
 ANSWER_SECONDS = 60  # for one batch, or for a majority to hold a write
 RETRY_SECONDS = 30
 
-# The primary stepped down, is shutting down, or cannot be reached by a router.
-_FAILOVER = {6, 7, 89, 91, 133, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436}
 _CURSOR_LOST = {43, 175, 237}
 _LATE = {50, 64, 241}  # for its time limit, for a majority, or for its permit
-PASSING_CODES = _FAILOVER | _CURSOR_LOST | _LATE
+PASSING_CODES = FAILOVER_CODES | _CURSOR_LOST | _LATE
 
 
 def is_passing(error: BaseException) -> bool:
