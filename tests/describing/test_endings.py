@@ -118,7 +118,9 @@ def test_failed_jobs_that_are_taken_again_after_a_time(source, target, target_ur
     jobs.fail(job, "again")
     assert jobs.claim("worker") is None
     field = ready.split()[0]
-    target.jobs.update_one({"_id": 1}, [{"$set": {field: {"$subtract": [f"${field}", 10_000_000]}}}])
+    target.jobs.update_one(
+        {"_id": 1}, [{"$set": {field: {"$subtract": [f"${field}", 10_000_000]}}}]
+    )
     assert jobs.claim("worker").id == job.id == 1
 
 
