@@ -317,6 +317,11 @@ def test_bad_arguments(target):
     [
         ({"order": '["create_at"]'}, "created_at"),
         ({"done": '{now = ["finished_at"]}'}, "would stay ready"),
+        ({"done": '{set = {status = "queued"}}'}, "done: ready accepts the job again"),
+        (
+            {"ready": """{set = {status = "queued"}, where = '{"status": {"$ne": "running"}}'}"""},
+            "done: ready accepts the job again",
+        ),
         ({"ready": """{where = '{"status": "queued"}'}"""}, "not be ready again"),
         ({"ready": '{set = {status = "queued"}, clear = ["priority"]}'}, "required"),
     ],
@@ -324,3 +329,13 @@ def test_bad_arguments(target):
 def test_a_description_that_would_strand_or_repeat_jobs_is_refused(target, settings, message):
     with pytest.raises(PlanError, match=message):
         open_queue(target, **settings)
+
+
+def test_a_recurring_job_may_end_ready_with_a_later_due_time(target):
+    later = """'{"$add": ["$$NOW", 3600000]}'"""
+    queue = open_queue(
+        target, due='"run_at"', done=f'{{set = {{status = "queued"}}, compute.run_at = {later}}}'
+    )
+    keys = fill(queue, 1)
+    assert drain(queue) == keys
+    assert statuses(target) == {"queued": 1}

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 from qmigrate.plan.model import Collection, Plan
 from qmigrate.plan.queue import Queue, State, tested_fields
+from qmigrate.plan.readiness import stays_ready
 
 _ENDINGS = ("done", "failed", "cancelled")
 
@@ -43,6 +44,8 @@ def _state_problems(queue: Queue, name: str, state: State, collection: Collectio
         yield "only running can have worker, heartbeat or deadline."
     if name in _ENDINGS and not state.delete and not tested & set(state.assigned):
         yield "the job would stay ready. Assign a field that ready tests, or set delete = true."
+    if name in _ENDINGS and not state.delete and _returns_to_the_head(queue, state):
+        yield "ready accepts the job again, so it would run for ever. Set a value it refuses."
     if name in ("ready", "retry"):
         taken = tested & {*queue.running.assigned} - {*queue.running.deadline, *state.assigned}
         if taken:
@@ -58,6 +61,15 @@ def _state_problems(queue: Queue, name: str, state: State, collection: Collectio
     for field in state.clear:
         if (column := columns.get(field)) and column.required:
             yield f"{field!r} is required, so it cannot be cleared."
+
+
+def _returns_to_the_head(queue: Queue, ending: State) -> bool:
+    """A recurring job is ready again too, but it moves its due time or its place in the order."""
+    due = [queue.due_time.field] if queue.due_time else []
+    moved = {*due, *(key.field for key in queue.sort_keys)}
+    claimed, ended = {*queue.running.assigned}, {*ending.assigned}
+    still_marked = tested_fields(queue.ready.filter) & claimed - ended
+    return not still_marked and not moved & (claimed | ended) and stays_ready(ending, queue.ready)
 
 
 def _unknown_fields(queue: Queue, collection: Collection) -> Iterator[str]:

@@ -25,7 +25,7 @@ from qmigrate.translate.queues.conditions import Conditions, translated
 from qmigrate.translate.queues.endings import UNKNOWN, assume_endings, is_set, way_back
 from qmigrate.translate.queues.job_table import COUNTS, JobTable, found, spelled
 from qmigrate.translate.queues.ordering import read_order
-from qmigrate.translate.queues.retries import stays_ready
+from qmigrate.translate.queues.retries import claimed_again
 
 
 def claimed_queues(
@@ -205,7 +205,7 @@ def _with_later_step(queue: Queue, part: Clauses) -> Queue:
     state, ready = written.state, queue.ready
     again = (
         any(ready.set.get(name) == value for name, value in state.set.items())
-        or (_ending(state) != "done" and stays_ready(state, ready))
+        or (_ending(state) != "done" and claimed_again(state, ready))
         or (not _ending(state) and not state.set and {*state.clear} & tested_fields(ready.filter))
     )
     stale = Conditions(part, _stamped(queue.running), queue.running.set)
