@@ -158,3 +158,15 @@ def test_a_status_that_may_mean_waiting_or_running_is_an_open_finding(source, wo
     result = run("plan", source.url, "--json")
     assert result.json["open_findings"] == ["queue-state:jobs.status"] * is_open
     assert "No state has" in result.stdout and "whirring" not in result.output
+
+
+def test_a_second_time_that_jobs_may_wait_for_is_an_open_finding(source):
+    source.execute("""
+        CREATE TABLE jobs (
+            id serial PRIMARY KEY, status text DEFAULT 'pending',
+            run_at timestamptz NOT NULL DEFAULT now(), next_retry_at timestamptz
+        )
+    """)
+    assert run("plan", source.url, "--json").json["open_findings"] == [
+        "queue-due:jobs.next_retry_at"
+    ]

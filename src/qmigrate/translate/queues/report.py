@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 
 from qmigrate.catalog.model import Catalog
 from qmigrate.plan.model import Collection, Plan
-from qmigrate.plan.queue import Queue
+from qmigrate.plan.queue import Queue, tested_fields
 from qmigrate.translate.finding import Finding, Verdict
 from qmigrate.translate.queues import vocabulary as usual
 from qmigrate.translate.queues.endings import status_field
-from qmigrate.translate.queues.job_table import JobTable, first_of, spelled
+from qmigrate.translate.queues.job_table import TIMES, JobTable, first_of, spelled
 from qmigrate.translate.queues.libraries import Installation, installations, linked
 from qmigrate.translate.queues.preset_file import presets
 from qmigrate.translate.queues.wording import in_words
@@ -56,6 +56,8 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
             "with --claim-sql, or edit `done`."
         )
         yield Finding("queue-delete", label, subject, Verdict.NEEDS_YOU, detail)
+    if queue.due_time and "due" in queue.assumed:
+        yield from _of_other_due_times(jobs, queue, queue.due_time.field, label)
     if queue.assumed and (status := status_field(queue, jobs)) in jobs.fields and status:
         yield from _of_stray_labels(jobs, queue, status, label)
     ranked = {key.field for key in queue.sort_keys if not key.ranks}
@@ -74,6 +76,18 @@ def _of_queue(catalog: Catalog, plan: Plan, name: str, queue: Queue) -> Iterator
         ):
             detail = "Jobs are sorted by this text by code point, where SQL used a collation."
             yield Finding("queue-order", label, column.name, Verdict.APPROXIMATE, detail)
+
+
+def _of_other_due_times(jobs: JobTable, queue: Queue, due: str, label: str) -> Iterator[Finding]:
+    heeded = {due, *tested_fields(queue.ready.filter)}
+    for field in jobs.fields:
+        if spelled(field) in usual.DUE and jobs.type_of(field) in TIMES and field not in heeded:
+            detail = (
+                f"Jobs are assumed to wait for {due} alone. If they wait for {field} too, they "
+                "would run early: give the workers' SQL with --claim-sql. If they do not, take "
+                '"due" out of `assumed`.'
+            )
+            yield Finding("queue-due", label, jobs.column_of(field), Verdict.NEEDS_YOU, detail)
 
 
 def _of_stray_labels(jobs: JobTable, queue: Queue, status: str, label: str) -> Iterator[Finding]:
