@@ -32,11 +32,11 @@ def _passes(condition: Filter, values: dict[str, Any]) -> bool:
     """Tests of other fields count as passed, and tests that cannot be told as failed."""
 
     def passes(name: str, test: Any) -> bool:
-        known = [values[field] for field in tested_fields({name: test}) if field in values]
         if name in ("$and", "$or"):
             return (all if name == "$and" else any)(_passes(part, values) for part in test)
         if name not in values:  # a time gets old enough in the end
-            return all(value is _SOME_TIME for value in known)
+            known = tested_fields({name: test}) & {*values}
+            return all(values[field] is _SOME_TIME for field in known)
         tests = test if isinstance(test, dict) else {"$eq": test}
         return all(
             operator in _TESTS and _TESTS[operator](values[name], operand)

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from qmigrate.plan.queue import Attempts, Queue, State, tested_fields
 from qmigrate.plan.values import Bson
-from qmigrate.translate.filters import all_of
 from qmigrate.translate.queues import vocabulary as usual
 from qmigrate.translate.queues.job_table import COUNTS, TIMES, JobTable, first_of, found
-from qmigrate.translate.queues.retries import spent, with_final_failure
+from qmigrate.translate.queues.retries import with_final_failure
+from qmigrate.translate.queues.states import narrowed, spent
 
 UNKNOWN = State()  # stands for `done` until it is known
 
@@ -59,6 +59,10 @@ def usual_attempts(jobs: JobTable, *, claims_count: bool) -> Attempts | None:
     return replace(attempts, limit=jobs.find(usual.MAX_ATTEMPTS, COUNTS) or attempts.limit)
 
 
+def error_field(jobs: JobTable) -> tuple[str, ...]:
+    return found(jobs.find_nullable(usual.ERROR, ["string"]))
+
+
 def way_back(running: State, jobs: JobTable, due: str | None) -> State:
     """What a job loses when it becomes ready again."""
     touched = found(jobs.find(usual.UPDATED, TIMES))
@@ -73,7 +77,7 @@ def way_back(running: State, jobs: JobTable, due: str | None) -> State:
 def _labelled(queue: Queue, jobs: JobTable, status: str) -> dict[str, State]:
     ready = str(queue.ready.set[status])
     ended = found(jobs.find(usual.ENDED, TIMES), *queue.ready.now)
-    error = found(jobs.find_nullable(usual.ERROR, ["string"]))
+    error = error_field(jobs)
     details = {
         "done": State(now=found(*ended, jobs.find(usual.DONE_AT, TIMES))),
         "failed": State(now=found(*ended, jobs.find(usual.FAILED_AT, TIMES)), error=error),
@@ -114,7 +118,7 @@ def _marked(
             queue = queue if stamp in tested else _only(queue, {stamp: None})
         else:
             endings["done"] = State(delete=True)
-    lost = State(clear=queue.ready.clear, error=found(jobs.find_nullable(usual.ERROR, ["string"])))
+    lost = State(clear=queue.ready.clear, error=error_field(jobs))
     failed_at = jobs.find(usual.FAILED_AT, TIMES)
     if failed_at and failed_at in tested:
         clear = tuple(field for field in lost.clear if field != failed_at)
@@ -131,8 +135,5 @@ def is_set(field: str) -> Bson:
 
 
 def _only(queue: Queue, unfinished: dict[str, Any]) -> Queue:
-    ready, running = (
-        replace(state, where=Bson(all_of(state.filter, unfinished)))
-        for state in (queue.ready, queue.running)
-    )
-    return replace(queue, ready=ready, running=running if queue.running.filter else queue.running)
+    running = narrowed(queue.running, unfinished) if queue.running.filter else queue.running
+    return replace(queue, ready=narrowed(queue.ready, unfinished), running=running)

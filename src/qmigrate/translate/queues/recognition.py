@@ -14,13 +14,14 @@ from qmigrate.translate.queues.endings import (
     UNKNOWN,
     assume_endings,
     cased_like,
+    error_field,
     is_set,
     label_for,
     usual_attempts,
     way_back,
 )
 from qmigrate.translate.queues.job_table import COUNTS, TIMES, JobTable, first_of, found, spelled
-from qmigrate.translate.queues.retries import spent
+from qmigrate.translate.queues.states import narrowed, spent
 
 _WORKER_TYPES = ("string", "uuid", *COUNTS)
 
@@ -53,7 +54,7 @@ def recognise(jobs: JobTable) -> Queue | None:
     states = _by_status(queue, jobs, status) if status else _by_nulls(queue, jobs)
     if states is None:
         return None
-    states = replace(states, ready=_also(states.ready, _not_withdrawn(jobs)))
+    states = replace(states, ready=narrowed(states.ready, _not_withdrawn(jobs)))
     parts = ("ready", "running", "retry", "failed", "order", "due", "route", "attempts")
     assumed = tuple(part for part in parts if getattr(states, part))
     return assume_endings(replace(states, assumed=assumed), jobs)
@@ -75,8 +76,10 @@ def _looks_like_a_queue(jobs: JobTable, has_status: bool) -> bool:
         jobs.find(usual.PAYLOAD, ("json", "string", "binary")),
     ]
     needed = 4
-    if name[-1] in (*usual.QUEUE_TABLES, *usual.WORK_TABLES) or "outbox" in name:
-        needed = 2 if name[-1] in usual.WORK_TABLES else 1
+    if name[-1] in usual.WORK_TABLES:
+        needed = 2
+    elif usual.names_a_queue(name):
+        needed = 1
     elif has_status and (locked or attempts or _worker(jobs)):
         needed = 3
     return sum(map(bool, signs)) >= needed
@@ -104,7 +107,9 @@ def _by_status(queue: Queue, jobs: JobTable, status: str) -> Queue | None:
         if not locked:
             return queue
         state = replace(queue.running, where=Bson(locked))
-        return replace(queue, ready=_also(queue.ready, dict.fromkeys(found(lock))), running=state)
+        return replace(
+            queue, ready=narrowed(queue.ready, dict.fromkeys(found(lock))), running=state
+        )
     state = replace(queue.running, set={status: running})
     if running not in jobs.labels(status):
         # However the old workers mark them, cutover must still see their jobs as running.
@@ -133,8 +138,8 @@ def _by_nulls(queue: Queue, jobs: JobTable) -> Queue | None:
         return queue
     # Nothing else marks a job that has failed for good.
     left = {"$expr": {"$lt": [f"${attempts.field}", f"${limit}"]}}
-    failed = State(clear=ready.clear, error=found(jobs.find_nullable(usual.ERROR, ["string"])))
-    return replace(queue, ready=_also(ready, left), failed=spent(failed, attempts))
+    failed = State(clear=ready.clear, error=error_field(jobs))
+    return replace(queue, ready=narrowed(ready, left), failed=spent(failed, attempts))
 
 
 def _lock(jobs: JobTable, *, or_start: bool) -> str | None:
@@ -151,10 +156,6 @@ def _not_withdrawn(jobs: JobTable) -> dict[str, Any]:
         if jobs.type_of(field) == "bool"
         or (jobs.type_of(field) == "date" and not jobs.fields[field].required)
     }
-
-
-def _also(state: State, condition: dict[str, Any]) -> State:
-    return replace(state, where=Bson(all_of(state.filter, condition))) if condition else state
 
 
 def _order(jobs: JobTable, status: str | None, due: str | None) -> tuple[str | SortKey, ...]:

@@ -120,7 +120,7 @@ def _of_stray_labels(jobs: JobTable, queue: Queue, status: str, label: str) -> I
 
 def _may_outlive_its_run(jobs: JobTable) -> bool:
     """Feeds to poll and schedules are claimed like jobs, again and again."""
-    is_queue = bool({*jobs.name_words[-1:]} & {*usual.QUEUE_TABLES}) or "outbox" in jobs.name_words
+    is_queue = usual.names_a_queue(jobs.name_words)
     return not is_queue or first_of(usual.LASTING, jobs.fields) is not None
 
 

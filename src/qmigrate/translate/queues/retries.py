@@ -4,11 +4,10 @@ from msgspec.structs import replace
 
 from qmigrate.errors import UsageError
 from qmigrate.plan.filters import conjuncts
-from qmigrate.plan.queue import Attempts, Queue, State, tested_fields
+from qmigrate.plan.queue import Queue, State, tested_fields
 from qmigrate.plan.readiness import stays_ready
-from qmigrate.plan.values import Bson
-from qmigrate.translate.filters import all_of
 from qmigrate.translate.queues.job_table import JobTable, found, spelled
+from qmigrate.translate.queues.states import spent
 from qmigrate.translate.queues.vocabulary import DUE
 
 
@@ -24,13 +23,6 @@ def with_final_failure(queue: Queue, jobs: JobTable) -> Queue:
         final = spent(failed, attempts) if attempts and attempts.field in tested else None
         queue = replace(queue, retry=queue.retry or retry, failed=final)
     return replace(queue, retry=_timed(queue.retry, queue, jobs)) if queue.retry else queue
-
-
-def spent(state: State, attempts: Attempts) -> State:
-    """The state, with no attempt left."""
-    limit = f"${attempts.limit}" if isinstance(attempts.limit, str) else attempts.limit
-    where = all_of(state.filter, {"$expr": {"$gte": [f"${attempts.field}", limit]}})
-    return replace(state, where=Bson(where), compute=state.compute | {attempts.field: Bson(limit)})
 
 
 def _timed(retry: State, queue: Queue, jobs: JobTable) -> State:

@@ -66,5 +66,9 @@ def counts_attempts(field: str) -> bool:
     return bool(re.search("attempt|tries|retry|failures|readct", spelled(field)))
 
 
+def names_a_queue(name_words: list[str]) -> bool:
+    return any(word in QUEUE_TABLES for word in name_words[-1:]) or "outbox" in name_words
+
+
 def state_named(label: object) -> str | None:
     return next((state for state, known in LABELS.items() if spelled(label) in known), None)
